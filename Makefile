@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: serve test lint test-slow bench
+
+serve: .venv/serve.stamp
+	$(BIN)/twinkv serve $(ARGS)
+
+test: lint
+	$(BIN)/pytest -q
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test-slow: .venv/dev.stamp
+	$(BIN)/pytest -q -m slow
+
+bench: .venv/dev.stamp
+	$(BIN)/python -m bench.overhead
+	$(BIN)/python -m bench.agent_trace
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "twinkv needs Python 3.11 or later: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv .venv
+
+.venv/serve.stamp: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.$(if $(shell command -v nvidia-smi),[cuda])'
+	touch $@
+
+# Only trl's chat templates are read, so it comes without torch and the rest.
+.venv/dev.stamp: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	$(BIN)/pip install --quiet --editable '.[all]' --group dev
+	$(BIN)/pip install --quiet --no-deps trl==1.20.0
+	touch $@

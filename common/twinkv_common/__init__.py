@@ -1,0 +1,1 @@
+"""The cache policy shared by both engines: synchronous, no I/O, standard library only. Internal."""

@@ -1,0 +1,22 @@
+"""The errors that a user is meant to read."""
+
+
+class StartupError(Exception):
+    """The server cannot start. The message is one line with the cause and the fix."""
+
+
+class RequestError(Exception):
+    """A request is refused before any compute. `field` names the part at fault."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class ContextOverflowError(RequestError):
+    """The prompt leaves no room for a reply. Each API words this in its own way."""
+
+    def __init__(self, tokens: int, limit: int) -> None:
+        super().__init__(f"a prompt of {tokens} tokens leaves no room in a context of {limit}")
+        self.tokens = tokens
+        self.limit = limit

@@ -1,0 +1,92 @@
+"""How much context and cache a model gets on a device."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .errors import StartupError
+from .spec import ModelSpec
+
+Dtype = Literal["bfloat16", "float32"]
+
+ROOM_STEP = 256  # no engine rounds the room for a whole context up by more than this many tokens
+_CPU_CACHE = 2 << 30
+_MOST_CONTEXTS = 64
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: Literal["cpu", "cuda", "metal"]
+    name: str
+    free_bytes: int
+
+
+@dataclass(frozen=True)
+class Limits:
+    ctx: int
+    lanes: int
+    chunk: int  # the most prompt tokens in one step
+    dtype: Dtype
+    cache_bytes: int
+    cache_tokens: int
+    recurrent: bool
+
+
+def size_for(
+    spec: ModelSpec,
+    device: Device,
+    lanes: int,
+    dtype: Dtype | None = None,
+    ctx: int | None = None,
+    cache_bytes: int | None = None,
+) -> Limits:
+    """Fill in what the user left open. A lone request of any legal length fits the result."""
+    if ctx and ctx > spec.max_positions:
+        raise StartupError(
+            f"--ctx {ctx} is past the model's limit: use at most {spec.max_positions}"
+        )
+    dtype = dtype or _default_dtype(spec, device)
+    itemsize = 4 if dtype == "float32" else 2
+    per_token, checkpoint = spec.token_bytes(itemsize), spec.checkpoint_bytes(itemsize)
+    fixed = spec.weight_bytes(itemsize) + lanes * checkpoint
+    spare = device.free_bytes - fixed
+    if spare < (cache_bytes or 1):
+        raise StartupError(
+            f"the model needs {show_bytes(fixed + (cache_bytes or 0))},"
+            f" but {show_bytes(device.free_bytes)} is free: use a smaller model or --cache-memory"
+        )
+    overhead = 2 * (checkpoint + ROOM_STEP * per_token) if checkpoint else 0
+
+    def bytes_for(tokens: int) -> int:
+        return round_up(tokens, ROOM_STEP) * per_token + overhead
+
+    if cache_bytes is None:
+        whole = bytes_for(ctx or spec.max_positions)
+        # The rest is for activations, and where memory is shared, for the user's other programs.
+        cache_bytes = min(
+            int(spare * (0.8 if device.kind == "cuda" else 0.6)), _MOST_CONTEXTS * whole
+        )
+        if device.kind == "cpu":
+            cache_bytes = min(cache_bytes, max(_CPU_CACHE, whole if ctx else 0))
+    fits = (cache_bytes - overhead) // per_token // ROOM_STEP * ROOM_STEP
+    if fits < (ctx or 1):
+        raise StartupError(
+            f"a context of {ctx or ROOM_STEP} tokens needs {show_bytes(bytes_for(ctx or 1))}"
+            f" of cache, not {show_bytes(cache_bytes)}: raise --cache-memory or lower --ctx"
+        )
+    ctx = ctx or min(spec.max_positions, fits)
+    chunk = min({"cpu": 256, "metal": 512, "cuda": 2048}[device.kind], round_up(ctx, ROOM_STEP))
+    return Limits(ctx, lanes, chunk, dtype, cache_bytes, cache_bytes // per_token, bool(checkpoint))
+
+
+def _default_dtype(spec: ModelSpec, device: Device) -> Dtype:
+    # Most CPUs have no bfloat16 arithmetic, and convert the weights at every step.
+    roomy = 2 * spec.weight_bytes(4) < device.free_bytes
+    return "float32" if device.kind == "cpu" and roomy else "bfloat16"
+
+
+def round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
+def show_bytes(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -1,0 +1,168 @@
+"""What a model's `config.json` says, in one form for the three architectures."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from .errors import StartupError
+from .rope import Rope
+
+Architecture = Literal["llama", "qwen3", "qwen3_5"]
+_ARCHITECTURES: dict[str, Architecture] = {
+    "llama": "llama",
+    "qwen3": "qwen3",
+    "qwen3_5": "qwen3_5",
+    "qwen3_5_text": "qwen3_5",
+}
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    kernel: int
+
+    @property
+    def conv_width(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    architecture: Architecture
+    vocab: int
+    width: int
+    mlp_width: int
+    recurrent_layers: tuple[bool, ...]  # one entry per layer
+    heads: int
+    kv_heads: int
+    head_dim: int
+    norm_eps: float
+    max_positions: int
+    tied: bool
+    attention_bias: bool
+    mlp_bias: bool
+    rope: Rope
+    delta: DeltaNet | None
+
+    @staticmethod
+    def from_config(config: Mapping[str, Any]) -> "ModelSpec":
+        kind = config.get("model_type")
+        if not isinstance(kind, str) or kind not in _ARCHITECTURES:
+            raise StartupError(
+                f"the architecture {kind!r} is not supported: use a Llama, Qwen3 or Qwen3.5 model"
+            )
+        try:
+            return _read(_ARCHITECTURES[kind], {**config, **config.get("text_config", {})})
+        except KeyError as error:
+            raise StartupError(f"config.json lacks {error}: get the model again") from error
+        except (TypeError, ValueError, ArithmeticError) as error:
+            raise StartupError(f"config.json has a bad value ({error}): correct it") from error
+
+    def token_bytes(self, itemsize: int) -> int:
+        """The KV of one token."""
+        return self.recurrent_layers.count(False) * 2 * self.kv_heads * self.head_dim * itemsize
+
+    def checkpoint_bytes(self, itemsize: int) -> int:
+        """One recurrent state: float32 matrices, and the convolution's last inputs."""
+        if not (d := self.delta):
+            return 0
+        layer = (
+            d.value_heads * d.key_dim * d.value_dim * 4 + (d.kernel - 1) * d.conv_width * itemsize
+        )
+        return self.recurrent_layers.count(True) * layer
+
+    def weight_bytes(self, itemsize: int) -> int:
+        return sum(map(math.prod, self.tensor_shapes().values())) * itemsize
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every weight, under its Hugging Face name less the prefix of the text model."""
+        shapes = {"embed_tokens.weight": (self.vocab, self.width), "norm.weight": (self.width,)}
+        if not self.tied:
+            shapes["lm_head.weight"] = (self.vocab, self.width)
+        for n, recurrent in enumerate(self.recurrent_layers):
+            shapes |= {f"layers.{n}.{k}": v for k, v in self._layer_shapes(recurrent).items()}
+        return shapes
+
+    def _layer_shapes(self, recurrent: bool) -> dict[str, tuple[int, ...]]:
+        shapes: dict[str, tuple[int, ...]] = {
+            "input_layernorm.weight": (self.width,),
+            "post_attention_layernorm.weight": (self.width,),
+        }
+
+        def linear(name: str, outputs: int, inputs: int, bias: bool = False) -> None:
+            shapes[f"{name}.weight"] = (outputs, inputs)
+            if bias:
+                shapes[f"{name}.bias"] = (outputs,)
+
+        linear("mlp.gate_proj", self.mlp_width, self.width, self.mlp_bias)
+        linear("mlp.up_proj", self.mlp_width, self.width, self.mlp_bias)
+        linear("mlp.down_proj", self.width, self.mlp_width, self.mlp_bias)
+        if recurrent and (d := self.delta):
+            linear("linear_attn.in_proj_qkv", d.conv_width, self.width)
+            linear("linear_attn.in_proj_z", d.value_heads * d.value_dim, self.width)
+            linear("linear_attn.in_proj_a", d.value_heads, self.width)
+            linear("linear_attn.in_proj_b", d.value_heads, self.width)
+            linear("linear_attn.out_proj", self.width, d.value_heads * d.value_dim)
+            shapes["linear_attn.conv1d.weight"] = (d.conv_width, 1, d.kernel)
+            shapes["linear_attn.norm.weight"] = (d.value_dim,)
+            shapes["linear_attn.A_log"] = shapes["linear_attn.dt_bias"] = (d.value_heads,)
+            return shapes
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        gates = queries if self.architecture == "qwen3_5" else 0
+        linear("self_attn.q_proj", queries + gates, self.width, self.attention_bias)
+        linear("self_attn.k_proj", keys, self.width, self.attention_bias)
+        linear("self_attn.v_proj", keys, self.width, self.attention_bias)
+        linear("self_attn.o_proj", self.width, queries, self.attention_bias)
+        if self.architecture != "llama":
+            shapes["self_attn.q_norm.weight"] = shapes["self_attn.k_norm.weight"] = (self.head_dim,)
+        return shapes
+
+
+def _read(architecture: Architecture, config: Mapping[str, Any]) -> ModelSpec:
+    def size(key: str, default: int | None = None) -> int:
+        value = config[key] if default is None else config.get(key) or default
+        if not isinstance(value, int) or value < 1:
+            raise ValueError(f"{key} is {value!r}")
+        return value
+
+    if config.get("quantization") or config.get("quantization_config"):
+        raise StartupError("this checkpoint is quantised: use its bfloat16 original")
+    if config.get("hidden_act", "silu") != "silu":
+        raise StartupError(f"the activation {config['hidden_act']!r} is not supported, only silu")
+    hybrid = architecture == "qwen3_5"
+    interval = size("full_attention_interval", 4) if hybrid else 1
+    recurrent = tuple((n + 1) % interval != 0 for n in range(size("num_hidden_layers")))
+    kinds = ["linear_attention" if layer else "full_attention" for layer in recurrent]
+    if (config.get("layer_types") or kinds) != kinds or config.get("use_sliding_window"):
+        raise StartupError(
+            "this model's layer_types are not supported: use one with no sliding window"
+        )
+    if all(recurrent):
+        raise ValueError("no layer has attention")
+    heads = size("num_attention_heads")
+    head_dim = size("head_dim", size("hidden_size") // heads)
+    rope = Rope.from_config(config, head_dim, partial=0.25 if hybrid else 1.0)
+    delta_keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
+    return ModelSpec(
+        architecture=architecture,
+        vocab=size("vocab_size"),
+        width=size("hidden_size"),
+        mlp_width=size("intermediate_size"),
+        recurrent_layers=recurrent,
+        heads=heads,
+        kv_heads=size("num_key_value_heads", heads),
+        head_dim=head_dim,
+        norm_eps=float(config.get("rms_norm_eps", 1e-6)),
+        max_positions=max(size("max_position_embeddings"), rope.stretched_positions),
+        tied=bool(config.get("tie_word_embeddings")),
+        attention_bias=bool(config.get("attention_bias")),
+        mlp_bias=bool(config.get("mlp_bias")),
+        rope=rope,
+        delta=DeltaNet(*(size(f"linear_{key}") for key in (*delta_keys, "conv_kernel_dim")))
+        if any(recurrent)
+        else None,
+    )

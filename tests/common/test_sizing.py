@@ -1,0 +1,65 @@
+import ast
+import sys
+from pathlib import Path
+
+import pytest
+
+import twinkv_common
+from twinkv_common.errors import StartupError
+from twinkv_common.sizing import Device, size_for
+from twinkv_common.spec import ModelSpec
+
+GIB = 2**30
+CONFIG_27B = {
+    "model_type": "qwen3_5",
+    "text_config": {
+        "vocab_size": 248320,
+        "hidden_size": 5120,
+        "intermediate_size": 17408,
+        "num_hidden_layers": 64,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 262144,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 48,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+    },
+}
+SPEC = ModelSpec.from_config(CONFIG_27B)
+
+
+def test_the_sizes_of_a_27b_hybrid():
+    assert SPEC.token_bytes(2) == 64 * 1024
+    assert SPEC.checkpoint_bytes(2) // SPEC.token_bytes(2) == 2349
+    assert SPEC.weight_bytes(1) == pytest.approx(27e9, rel=0.01)
+
+
+def test_the_default_context_is_the_most_that_fits():
+    assert size_for(SPEC, Device("cuda", "", 125 * GIB), 4).ctx == 262144
+    tight = size_for(SPEC, Device("metal", "", 60 * GIB), 4)
+    assert 50_000 < tight.ctx < tight.cache_tokens < 100_000
+
+
+@pytest.mark.parametrize(
+    ("free", "flags", "fix"),
+    [
+        (24, {}, "smaller model"),
+        (80, {"ctx": 300_000}, "at most 262144"),
+        (80, {"ctx": 100_000, "cache_bytes": GIB}, "raise --cache-memory"),
+        (80, {"cache_bytes": 70 * GIB}, "--cache-memory"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_a_fix(free, flags, fix):
+    with pytest.raises(StartupError, match=fix):
+        size_for(SPEC, Device("cuda", "", free * GIB), 4, **flags)
+
+
+def test_the_core_imports_the_standard_library_alone():
+    for path in Path(twinkv_common.__file__).parent.glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            names += [node.module] if isinstance(node, ast.ImportFrom) and not node.level else []
+            assert {name.split(".")[0] for name in names} <= sys.stdlib_module_names, path
