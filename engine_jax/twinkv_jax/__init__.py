@@ -1,0 +1,1 @@
+"""The JAX engine, for CUDA and the CPU. Internal."""

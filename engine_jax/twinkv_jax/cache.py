@@ -1,0 +1,90 @@
+"""The device arrays of the cache, and the donated operations that move data within them.
+
+Checkpoints are stored in KV pages too, so one pool serves the whole byte budget in any mix.
+The pools hold raw bits: XLA on a CPU would convert a whole bfloat16 pool in order to write to it.
+"""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from twinkv_common.spec import ModelSpec
+
+PAGE = 64  # tokens
+
+
+class KvPool(NamedTuple):
+    keys: Array  # [pages, PAGE, kv_heads, head_dim]
+    values: Array
+
+
+class Slots(NamedTuple):
+    """The live recurrent state of each lane."""
+
+    matrix: Array  # [lanes, value_heads, key_dim, value_dim], float32
+    window: Array  # [lanes, kernel - 1, conv_width], as bits
+
+
+Cache = list[KvPool | Slots]  # one per layer
+
+
+def to_bits(x: Array, like: Array) -> Array:
+    return lax.bitcast_convert_type(x.astype(from_bits(like[:0]).dtype), like.dtype)
+
+
+def from_bits(bits: Array) -> Array:
+    return lax.bitcast_convert_type(bits, jnp.float32 if bits.dtype.itemsize == 4 else jnp.bfloat16)
+
+
+def empty_cache(spec: ModelSpec, pages: int, lanes: int, itemsize: int) -> Cache:
+    bits = jnp.uint32 if itemsize == 4 else jnp.uint16
+
+    def layer(recurrent: bool) -> KvPool | Slots:
+        if recurrent and (d := spec.delta):
+            return Slots(
+                jnp.zeros((lanes, d.value_heads, d.key_dim, d.value_dim), jnp.float32),
+                jnp.zeros((lanes, d.kernel - 1, d.conv_width), bits),
+            )
+        shape = (pages, PAGE, spec.kv_heads, spec.head_dim)
+        return KvPool(jnp.zeros(shape, bits), jnp.zeros(shape, bits))
+
+    return [layer(recurrent) for recurrent in spec.recurrent_layers]
+
+
+@partial(jax.jit, donate_argnames="pools")
+def copy_page(pools: list[KvPool], source: Array, target: Array) -> list[KvPool]:
+    return [KvPool(*(part.at[target].set(part[source]) for part in pool)) for pool in pools]
+
+
+@partial(jax.jit, donate_argnames="pools")
+def save_lane(pools: list[KvPool], slots: list[Slots], lane: Array, pages: Array) -> list[KvPool]:
+    like = pools[0].keys
+    flat = jnp.concatenate([part[lane].reshape(-1).view(like.dtype) for s in slots for part in s])
+    shape = (len(pools), 2, len(pages), *like.shape[1:])
+    spread = jnp.pad(flat, (0, math.prod(shape) - flat.size)).reshape(shape)
+    return [
+        KvPool(*(part.at[pages].set(data) for part, data in zip(pool, share, strict=True)))
+        for pool, share in zip(pools, spread, strict=True)
+    ]
+
+
+@partial(jax.jit, donate_argnames="slots")
+def restore_lane(pools: list[KvPool], slots: list[Slots], lane: Array, pages: Array) -> list[Slots]:
+    flat = jnp.concatenate([part[pages].reshape(-1) for pool in pools for part in pool])
+    offset = 0
+
+    def fill(part: Array) -> Array:
+        nonlocal offset
+        start, offset = offset, offset + part[0].nbytes // flat.dtype.itemsize
+        return part.at[lane].set(flat[start:offset].view(part.dtype).reshape(part.shape[1:]))
+
+    return [Slots(*map(fill, layer)) for layer in slots]
+
+
+@partial(jax.jit, donate_argnames="slots")
+def clear_lane(slots: list[Slots], lane: Array) -> list[Slots]:
+    return [Slots(*(part.at[lane].set(0) for part in layer)) for layer in slots]

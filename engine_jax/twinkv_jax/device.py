@@ -1,0 +1,25 @@
+"""The device that JAX will use, and its process-wide settings."""
+
+import os
+from pathlib import Path
+
+import jax
+
+from twinkv_common.sizing import Device
+
+
+def find_device(host_free_bytes: int) -> Device:
+    # JAX's default of 75% would leave a 27B model little cache on an 80 GB card.
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")
+    device = jax.devices()[0]
+    if device.platform == "cpu":
+        return Device("cpu", "the CPU", host_free_bytes)
+    memory = device.memory_stats()
+    return Device("cuda", device.device_kind, memory["bytes_limit"] - memory["bytes_in_use"])
+
+
+def keep_compiled_programs(folder: Path) -> None:
+    jax.config.update("jax_compilation_cache_dir", str(folder))  # type: ignore[no-untyped-call]
+    # By default, programs that took under a second are compiled again at every start.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # type: ignore[no-untyped-call]

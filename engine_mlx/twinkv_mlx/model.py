@@ -1,0 +1,110 @@
+"""One step over mlx-lm's modules: projections for all rows at once, mixing per sequence."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+from mlx.nn.layers.activations import silu
+from mlx_lm.models.gated_delta import gated_delta_update, normalize_qk
+
+from twinkv_common.spec import ModelSpec
+
+from .cache import KvBuffer, Recurrent
+
+
+class Segment(NamedTuple):
+    """One row's part of the packed tokens, and the state that the step updates."""
+
+    tokens: slice
+    kv: KvBuffer
+    recurrent: list[Recurrent]
+
+
+class Forward:
+    def __init__(self, model: Any, spec: ModelSpec) -> None:
+        self._model, self._spec = model, spec
+        self._wavelengths = mx.array([1 / frequency for frequency in spec.rope.frequencies])
+        turned = mx.arange(spec.head_dim) < 2 * len(spec.rope.frequencies)
+        self._gain = mx.where(turned, spec.rope.gain, 1.0)
+
+    def hidden(self, tokens: Sequence[int], segments: Sequence[Segment]) -> mx.array:
+        """`[1, tokens, width]`, before the final norm."""
+        x: mx.array = self._model.model.embed_tokens(mx.array([list(tokens)]))
+        kinds = self._spec.recurrent_layers
+        for n, layer in enumerate(self._model.model.layers):
+            among_its_kind = kinds[:n].count(kinds[n])
+            normed = layer.input_layernorm(x)
+            if kinds[n]:
+                x = x + self._delta_net(layer.linear_attn, among_its_kind, normed, segments)
+            else:
+                x = x + self._attention(layer.self_attn, among_its_kind, normed, segments)
+            x = x + layer.mlp(layer.post_attention_layernorm(x))
+        return x
+
+    def logits(self, hidden: mx.array) -> mx.array:
+        trunk = self._model.model
+        head = trunk.embed_tokens.as_linear if self._spec.tied else self._model.lm_head
+        logits: mx.array = head(trunk.norm(hidden))
+        return logits.astype(mx.float32)
+
+    def _attention(
+        self, module: Any, layer: int, x: mx.array, segments: Sequence[Segment]
+    ) -> mx.array:
+        spec, count = self._spec, x.shape[1]
+        q = module.q_proj(x).reshape(1, count, spec.heads, -1)
+        k = module.k_proj(x).reshape(1, count, spec.kv_heads, -1)
+        v = module.v_proj(x).reshape(1, count, spec.kv_heads, -1)
+        gate = None
+        if spec.architecture == "qwen3_5":
+            q, gate = mx.split(q, 2, axis=-1)
+        if spec.architecture != "llama":
+            q, k = module.q_norm(q), module.k_norm(k)
+        outputs = []
+        for tokens, kv, _ in segments:
+            queries, keys, values = (part[:, tokens].swapaxes(1, 2) for part in (q, k, v))
+            queries, keys = self._rotate(queries, kv.length), self._rotate(keys, kv.length)
+            keys, values = kv.append(layer, keys, values)
+            mask = "causal" if queries.shape[2] > 1 else None
+            outputs.append(
+                mx.fast.scaled_dot_product_attention(
+                    queries, keys, values, scale=module.scale, mask=mask
+                )
+            )
+        out = mx.concatenate(outputs, axis=2).swapaxes(1, 2)
+        if gate is not None:
+            out = out * mx.sigmoid(gate)
+        result: mx.array = module.o_proj(out.reshape(1, count, -1))
+        return result
+
+    def _rotate(self, x: mx.array, offset: int) -> mx.array:
+        if self._spec.rope.gain != 1:
+            x = x * self._gain.astype(x.dtype)
+        dims = 2 * len(self._spec.rope.frequencies)
+        return mx.fast.rope(
+            x, dims, traditional=False, base=None, scale=1.0, offset=offset, freqs=self._wavelengths
+        )
+
+    def _delta_net(
+        self, module: Any, layer: int, x: mx.array, segments: Sequence[Segment]
+    ) -> mx.array:
+        qkv, a, b = module.in_proj_qkv(x), module.in_proj_a(x), module.in_proj_b(x)
+        outputs = []
+        for tokens, _, recurrent in segments:
+            matrix, window = recurrent[layer]
+            inputs = mx.concatenate([window, qkv[:, tokens]], axis=1)
+            mixed = silu(module.conv1d(inputs))
+            q, k, v = mx.split(mixed, [module.key_dim, 2 * module.key_dim], axis=-1)
+            q, k = (part.reshape(1, -1, module.num_k_heads, module.head_k_dim) for part in (q, k))
+            v = v.reshape(1, -1, module.num_v_heads, module.head_v_dim)
+            q, k = normalize_qk(q, k, inv_scale=module.head_k_dim**-0.5, eps=1e-6)
+            out, matrix = gated_delta_update(
+                q, k, v, a[:, tokens], b[:, tokens], module.A_log, module.dt_bias, matrix
+            )
+            # Gathered, as a slice would keep the whole chunk's inputs alive in a checkpoint.
+            window = inputs[:, mx.arange(inputs.shape[1] - window.shape[1], inputs.shape[1])]
+            recurrent[layer] = Recurrent(matrix, window)
+            outputs.append(out)
+        out = mx.concatenate(outputs, axis=1)
+        out = module.norm(out, module.in_proj_z(x).reshape(out.shape))
+        result: mx.array = module.out_proj(out.reshape(1, x.shape[1], -1))
+        return result

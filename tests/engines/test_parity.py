@@ -1,0 +1,62 @@
+"""Both engines against logits recorded from transformers by `fixtures/golden/make.py`."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from tests.models import BACKENDS, FIXTURES, HYBRID, RAW, empty_engine, feed, load_engine, source_of
+from twinkv_common.errors import StartupError
+
+pytestmark = pytest.mark.parametrize("backend", BACKENDS)
+
+
+def worst_error(engine, name):
+    golden = load_file(FIXTURES / "golden" / f"{name}.safetensors")
+    tokens, ends = golden["tokens"].tolist(), (golden["rows"] + 1).tolist()
+    engine.start(0, engine.open(None, 0, len(tokens)), None, RAW, tokens, [])
+    logits = [feed(engine, 0, tokens[a:b]) for a, b in zip([0, *ends], ends, strict=False)]
+    return np.abs(np.array(logits)[:, golden["columns"]] - golden["logits"]).max()
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "qwen3_5", "tiny-hybrid"])
+def test_float32_logits_match_transformers(backend, name):
+    assert worst_error(empty_engine(backend, name)[0], name) < 1e-3
+
+
+def test_real_weights_match_transformers(backend):
+    engine, _ = load_engine(backend, source_of("smollm2"), cache_bytes=32 << 20)
+    assert worst_error(engine, "smollm2") < 1e-3
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5"])
+def test_bfloat16_strays_about_as_far_as_it_does_in_transformers(backend, name):
+    theirs = load_file(FIXTURES / "golden" / f"{name}.safetensors")["bfloat16_error"]
+    assert worst_error(load_engine(backend, source_of(name), "bfloat16")[0], name) < 2 * theirs
+
+
+def test_an_mlx_conversion_does_not_get_its_norms_shifted_twice(backend, tmp_path):
+    import mlx.core as mx
+    from mlx.utils import tree_flatten
+    from mlx_lm.utils import load_model
+
+    model, _ = load_model(HYBRID)
+    mx.save_safetensors(str(tmp_path / "model.safetensors"), dict(tree_flatten(model.parameters())))
+    shutil.copy(HYBRID / "config.json", tmp_path)
+    assert worst_error(load_engine(backend, tmp_path)[0], "tiny-hybrid") < 1e-3
+
+
+@pytest.mark.parametrize("fault", ["missing", "misshapen"])
+def test_weights_that_do_not_fit_the_config_are_named(backend, fault, tmp_path):
+    weights, config = load_file(HYBRID / "model.safetensors"), (HYBRID / "config.json").read_text()
+    config = json.loads(config)
+    if fault == "missing":
+        del weights["model.language_model.layers.1.mlp.up_proj.weight"]
+    else:
+        config["text_config"]["intermediate_size"] += 1
+    save_file(weights, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(StartupError, match=r"mlp\.\w+_proj\.weight"):
+        load_engine(backend, tmp_path)
