@@ -1,0 +1,91 @@
+"""What the APIs have in common: checked JSON in, and JSON or server-sent events out."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from twinkv_common.errors import RequestError
+
+from ..events import Ask, Done, Text
+
+Json = dict[str, Any]
+
+_MAX_DEPTH = 100
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# Claude Code opens its system text with this line, which changes with every request.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+
+
+class Shape(BaseModel):
+    """Types are not coerced, and unknown fields are ignored."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+S = TypeVar("S", bound=Shape)
+
+
+class Writer(Protocol):
+    """Words one reply in one API. `opening`, `event` and `failure` give frames of a stream."""
+
+    def whole(self, events: list[Text], done: Done) -> Json: ...
+
+    def opening(self) -> Iterable[str]: ...
+
+    def event(self, event: Text | Done) -> Iterable[str]: ...
+
+    def failure(self, error: Exception) -> Iterable[str]: ...
+
+
+@dataclass(frozen=True)
+class Exchange:
+    ask: Ask
+    writer: Writer
+    stream: bool
+
+
+def decode(shape: type[S], body: bytes) -> S:
+    try:
+        data = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(data, dict):
+        raise RequestError("the body must be a JSON object")
+    try:
+        return shape.model_validate(_repaired(data, _MAX_DEPTH))
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in first["loc"])[1:]
+        raise RequestError(f"{path}: {first['msg'].removeprefix('Value error, ')}", path) from None
+
+
+def _repaired(value: Any, depth: int) -> Any:
+    """JavaScript clients cut strings in the middle of an emoji, and then replay them for ever."""
+    if isinstance(value, str):
+        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
+    if not depth:
+        raise RequestError(f"the body nests more than {_MAX_DEPTH} levels deep")
+    if isinstance(value, dict):
+        return {_repaired(key, 0): _repaired(item, depth - 1) for key, item in value.items()}
+    return [_repaired(item, depth - 1) for item in value] if isinstance(value, list) else value
+
+
+def or_string(wrap: Any) -> BeforeValidator:
+    """Lets a list field be a string or null. Unlike a union, it keeps error paths plain."""
+    return BeforeValidator(lambda v: [wrap(v)] if isinstance(v, str) else [] if v is None else v)
+
+
+def join_blocks(texts: Iterable[str]) -> str:
+    return "\n".join(filter(None, texts))
+
+
+def system_text(text: str) -> str:
+    return _BILLING_LINE.sub("", text)
+
+
+def frame(data: Mapping[str, Any]) -> str:
+    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"

@@ -1,0 +1,60 @@
+"""Picks an engine. No other module of the server imports one."""
+
+import logging
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+
+from twinkv_common.engine import Engine
+from twinkv_common.errors import StartupError
+from twinkv_common.sizing import Device, Limits
+from twinkv_common.spec import ModelSpec
+
+log = logging.getLogger("twinkv")
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    device: Device
+    load: Callable[[list[Path], ModelSpec, Limits], Engine]
+
+
+def select_backend(name: str, cache_dir: Path) -> Backend:
+    if name == "auto":
+        # Only a Mac has Metal, so elsewhere MLX is not even imported.
+        on_metal = sys.platform == "darwin" and find_spec("mlx") and _mlx().device.kind == "metal"
+        name = "mlx" if on_metal else "jax"
+    try:
+        return _mlx() if name == "mlx" else _jax(cache_dir)
+    except ImportError as error:
+        raise StartupError(
+            f"the {name} engine is missing ({error}): install twinkv with its [{name}] extra"
+        ) from error
+
+
+def _mlx() -> Backend:
+    from twinkv_mlx.device import find_device
+    from twinkv_mlx.engine import MlxEngine
+
+    return Backend("mlx", find_device(psutil.virtual_memory().available), MlxEngine)
+
+
+def _jax(cache_dir: Path) -> Backend:
+    from twinkv_jax.device import find_device, keep_compiled_programs
+    from twinkv_jax.engine import JaxEngine
+
+    try:
+        # Compiled programs are code, so nobody else may write here.
+        cache_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (cache_dir / "jax").mkdir(mode=0o700, exist_ok=True)
+        keep_compiled_programs(cache_dir / "jax")
+    except OSError as error:
+        log.warning(
+            "every start will compile (%s): set TWINKV_CACHE_DIR to a writable folder", error
+        )
+    return Backend("jax", find_device(psutil.virtual_memory().available), JaxEngine)

@@ -1,0 +1,102 @@
+"""Finds a model's files, in a folder or on the Hub, and reads its small ones."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+from safetensors import SafetensorError, safe_open
+
+from twinkv_common.errors import StartupError
+from twinkv_common.spec import ModelSpec
+
+_SMALL_FILES = [
+    "*config.json",
+    "*.index.json",
+    "chat_template.*",
+    "tokenizer.json",
+    "tokenizer.model",
+]
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    source: str  # as the user named it
+    folder: Path
+    spec: ModelSpec
+
+    @staticmethod
+    def find(source: str) -> "ModelFiles":
+        """Get all but the weights, so that a model that cannot be served costs no long download."""
+        folder = Path(source).expanduser()
+        if not folder.is_dir():
+            if folder.exists() or source.startswith((".", "/", "~")):
+                raise StartupError(f"{source} is not a folder: give a model's folder or its Hub id")
+            folder = _download(source, _SMALL_FILES)
+        if not (folder / "config.json").is_file():
+            raise StartupError(f"{source} has no config.json: give a model in Hugging Face format")
+        return ModelFiles(source, folder, ModelSpec.from_config(_read_json(folder / "config.json")))
+
+    @property
+    def name(self) -> str:
+        return self.folder.resolve().name if self._is_local else self.source
+
+    @property
+    def _is_local(self) -> bool:
+        return self.folder == Path(self.source).expanduser()
+
+    def settings(self, filename: str) -> dict[str, Any]:
+        """An optional JSON file."""
+        path = self.folder / filename
+        return _read_json(path) if path.exists() else {}
+
+    def weights(self) -> list[Path]:
+        shards = self.settings("model.safetensors.index.json").get("weight_map", {})
+        names = sorted(set(shards.values())) or ["model.safetensors"]
+        folder = self.folder if self._is_local else _download(self.source, names)
+        for name in names:
+            try:
+                with safe_open(folder / name, framework="numpy"):
+                    pass
+            except FileNotFoundError:
+                raise StartupError(
+                    f"{self.source} lacks {name}: get the model's safetensors"
+                ) from None
+            except (SafetensorError, OSError) as error:
+                raise StartupError(f"{folder / name} is damaged ({error}): get it again") from error
+        return [folder / name for name in names]
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        # Windows editors add a byte-order mark, and some save UTF-16.
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise StartupError(f"cannot read {path} ({error.strerror}): check the path") from error
+    except UnicodeError as error:
+        raise StartupError(f"{path} is not UTF-8 text: save it as that") from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path))
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON ({error}): correct it") from error
+    if not isinstance(value, dict):
+        raise StartupError(f"{path} is not a JSON object: correct it")
+    return value
+
+
+def _download(repo: str, patterns: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(repo, allow_patterns=patterns))
+    except HFValidationError as error:
+        raise StartupError(f"{repo} is neither a folder nor a Hub id: check the name") from error
+    except Exception as error:  # the Hub client raises many unrelated types
+        raise StartupError(
+            f"{repo} is not a folder, and downloading it failed ({type(error).__name__}):"
+            " check the name and the network, and `hf auth login` for a gated model"
+        ) from error

@@ -1,0 +1,82 @@
+"""The one thread that owns the device."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from twinkv_common.engine import Engine
+from twinkv_common.scheduler import Job, Scheduler
+from twinkv_common.sizing import Limits
+
+log = logging.getLogger("twinkv")
+
+
+class UnavailableError(Exception):
+    """The engine is gone, or the server is stopping."""
+
+
+class Worker:
+    def __init__(self, make_engine: Callable[[], Engine], limits: Limits) -> None:
+        """Returns once the engine is ready. It is made on the thread, as MLX requires."""
+        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self.healthy = True
+        ready: Future[Scheduler] = Future()
+        self._thread = threading.Thread(
+            target=self._run, args=(make_engine, limits, ready), daemon=True
+        )
+        self._thread.start()
+        self._scheduler = ready.result()
+
+    @property
+    def epoch(self) -> int:
+        return self._scheduler.epoch
+
+    def submit(self, job: Job) -> None:
+        with self._lock:
+            if not self.healthy:
+                raise UnavailableError("the engine has stopped; restart the server")
+            self._inbox.put(job)
+
+    def stop(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _run(
+        self, make_engine: Callable[[], Engine], limits: Limits, ready: Future[Scheduler]
+    ) -> None:
+        try:
+            scheduler = Scheduler(make_engine(), limits)
+        except BaseException as error:
+            ready.set_exception(error)
+            return
+        ready.set_result(scheduler)
+        try:
+            while self._receive(scheduler):
+                try:
+                    scheduler.tick()
+                except Exception:
+                    log.exception("the engine failed; its cached states are discarded")
+                else:
+                    continue
+                # Outside the handler, whose traceback keeps the engine's old arrays alive.
+                scheduler.recover()
+        except Exception:
+            log.exception("the engine did not recover")
+        finally:
+            with self._lock:
+                self.healthy = False
+            while not self._inbox.empty():
+                if job := self._inbox.get():
+                    scheduler.submit(job)
+            scheduler.fail_all()
+
+    def _receive(self, scheduler: Scheduler) -> bool:
+        """Hand over new jobs, waiting for one if idle. False once asked to stop."""
+        while not scheduler.busy or not self._inbox.empty():
+            if (job := self._inbox.get()) is None:
+                return False
+            scheduler.submit(job)
+        return True

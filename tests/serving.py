@@ -1,0 +1,126 @@
+"""Real servers on a loopback port: in this process over any engine, or as the `twinkv` command."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import openai
+import uvicorn
+
+from tests.fake_engine import FakeEngine
+from tests.models import CACHE_DIR, SMOLLM2
+from twinkv_common.sizing import Device
+from twinkv_server.app import create_app
+from twinkv_server.backends import Backend, select_backend
+from twinkv_server.cli import parse
+from twinkv_server.serve import open_service
+from twinkv_server.service import Service
+
+COMMAND = [sys.executable, "-m", "twinkv_server"]
+
+
+@dataclass
+class Server:
+    url: str
+    service: Service = None
+    engine: object = None
+    log: object = None
+
+    def __post_init__(self):
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def chat(self, *messages, **options):
+        options = {"model": "any", "temperature": 0, **options}
+        return self.client.chat.completions.create(messages=list(messages), **options)
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def system(content):
+    return {"role": "system", "content": content}
+
+
+def reply_of(response):
+    return {"role": "assistant", "content": response.choices[0].message.content}
+
+
+@contextmanager
+def serving(model, *flags, backend=None):
+    flags = parse(["serve", str(model), *map(str, flags)])
+    backend, engines = backend or select_backend(flags.backend, CACHE_DIR), []
+
+    def load(*arguments):
+        engines.append(backend.load(*arguments))
+        return engines[0]
+
+    service = open_service(flags, replace(backend, load=load))
+    server = uvicorn.Server(uvicorn.Config(create_app(service), log_level="warning"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield Server(f"http://127.0.0.1:{listener.getsockname()[1]}", service, engines[0])
+        finally:
+            service.worker.stop()
+            server.should_exit = True
+            thread.join()
+
+
+@contextmanager
+def scripted(*flags, model=SMOLLM2):
+    """The real server over the fake engine. `say` sets what the model will answer from then on."""
+
+    def load(files, spec, limits):
+        return FakeEngine(limits, lambda state, lane: script[min(lane.drawn, len(script) - 1)])
+
+    def say(text, end=True):
+        service = server.service
+        script[:] = service.model.tokenizer.encode(text) if isinstance(text, str) else text
+        script.extend([max(service.model.stop_tokens)] * end)
+
+    script = []
+    with serving(model, *flags, backend=Backend("fake", Device("cpu", "", 2**40), load)) as server:
+        server.say = say
+        server.context = lambda: b"".join(
+            map(server.service.model.tokenizer.piece, server.engine.lanes[0].prompt)
+        ).decode()
+        say("Fine.")
+        yield server
+
+
+@contextmanager
+def command(arguments, log, **options):
+    """A server in a process of its own, whose output goes to the file `log`."""
+    env = (
+        os.environ
+        | {"TWINKV_CACHE_DIR": str(CACHE_DIR), "TWINKV_PORT": "0"}
+        | options.pop("env", {})
+    )
+    with log.open("w") as output:
+        process = subprocess.Popen(arguments, stdout=output, stderr=output, env=env, **options)
+    try:
+        ready = wait_for(
+            lambda: re.search(r"ready at (\S+)", log.read_text()) or process.poll(), 900
+        )
+        assert process.poll() is None, log.read_text()
+        yield Server(ready[1], log=log)
+    finally:
+        process.terminate()
+        process.wait(30)
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return result
