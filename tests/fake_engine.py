@@ -23,7 +23,9 @@ def digest(tokens):
 
 
 def fake_limits(recurrent, ctx=400, lanes=3, chunk=16, cache_bytes=1000):
-    return Limits(ctx, lanes, chunk, "float32", cache_bytes, cache_bytes, recurrent)
+    return Limits(
+        ctx, lanes, chunk, "float32", cache_bytes, cache_bytes, CHECKPOINT_BYTES * recurrent
+    )
 
 
 @dataclass

@@ -127,8 +127,8 @@ class Ledger:
         if not known or not any(link.is_reply for link in links[known:]):
             return None
         if links[known].index is None:
-            return "the tools or template options differ from those on record"
-        return f"{name(links[known])} differs from the history on record"
+            return "no history is on record under these tools and template options"
+        return f"{name(links[known])} is not on record: it has changed, or is new to this server"
 
 
 def name(link: Link) -> str:

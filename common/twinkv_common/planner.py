@@ -7,11 +7,13 @@ from typing import Literal, Protocol
 from .conversation import Conversation, Message
 from .errors import ContextOverflowError, RequestError
 from .ledger import Ledger, Record, name
+from .scheduler import Job
 from .spans import DEFAULT_TAGS, SpanScanner
-from .tree import Mark, Match, common_prefix
+from .tree import Mark, common_prefix
 from .visible import Link, chain, reply_link
 
 _SHORT_PROMPT = 1024
+_REPLY_ROOM = 8192
 _WORTH_A_MARK = 8  # a checkpoint that saves fewer tokens costs more than it saves
 
 History = Literal["live", "exact"]
@@ -75,12 +77,17 @@ class Planner:
             raise ContextOverflowError(len(tokens), self._ctx)
         return Plan(tokens, {len(tokens) - 1: Mark.PROMPT}, len(tokens) >= _SHORT_PROMPT)
 
-    def plan_chat(self, conversation: Conversation, renderer: Renderer) -> Plan:
+    def plan_chat(
+        self, conversation: Conversation, renderer: Renderer, max_tokens: int | None = None
+    ) -> Plan:
         plan = self.plan_text(renderer.render(conversation) or [])
         plan.links = chain(conversation, self._scanner)
         plan.messages = len(conversation.messages)
         plan.lasting |= any(link.is_reply for link in plan.links)
-        after = self._continue(plan, conversation, renderer)
+        # Hidden tokens may not squeeze the reply: the client cannot know of them.
+        room = min(max_tokens or self._ctx, self._ctx // 8, _REPLY_ROOM)
+        longest = max(self._ctx - max(room, 1), len(plan.tokens))
+        after = self._continue(plan, conversation, renderer, longest)
         self._place_marks(plan, conversation, renderer, after)
         return plan
 
@@ -94,8 +101,8 @@ class Planner:
         links = [*plan.links, reply_link(plan.links[-1], reply, plan.messages)]
         self.ledger.add(plan.record, links, [*plan.tokens, *tokens], len(plan.tokens) + fed, epoch)
 
-    def report(self, plan: Plan, match: Match, epoch: int) -> Reuse:
-        cached = match.resumable
+    def report(self, plan: Plan, job: Job, epoch: int) -> Reuse:
+        cached = job.match.resumable if job.match else 0
         lost = cached < plan.held
         reasons = [plan.reason]
         if epoch > self._reported_epoch or (lost and epoch > plan.held_epoch):
@@ -105,6 +112,8 @@ class Planner:
                 f"the state after {plan.held_through} was not cached: it was evicted,"
                 " or a recurrent state had no checkpoint there"
             )
+        if job.recomputed:
+            reasons.append(f"it paused for memory, and computed {job.recomputed} tokens again")
         self._reported_epoch = epoch
         return Reuse(
             "miss" if not cached else "exact-prefix" if plan.hidden is None else "visible-prefix",
@@ -114,14 +123,16 @@ class Planner:
             "; ".join(filter(None, reasons)) or None,
         )
 
-    def _continue(self, plan: Plan, conversation: Conversation, renderer: Renderer) -> int | None:
+    def _continue(
+        self, plan: Plan, conversation: Conversation, renderer: Renderer, longest: int
+    ) -> int | None:
         """Swap the plan's tokens for a record's where it can, and return that reply's index."""
         record, reply, hides_at, plan.reason = self.ledger.find(plan.links)
         if not record or not reply:
             return None
         recorded = record.tokens()
         tail = renderer.render(conversation, reply.index) if self._history == "live" else None
-        if tail and len(recorded) + len(tail) < self._ctx:
+        if tail and len(recorded) + len(tail) <= longest:
             if hides_at:
                 plan.hidden = max(len(recorded) + len(tail) - len(plan.tokens), 0)
             plan.tokens, plan.record = recorded + tail, record

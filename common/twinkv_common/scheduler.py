@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import count
 from typing import Protocol
 
 from .engine import CacheFullError, Engine, Row, Sample, Sampling
@@ -14,6 +15,8 @@ from .tree import Lease, Mark, Match, PrefixTree, common_prefix
 _REPLY_MARGIN = 128
 # Fewer shared tokens than this are worth neither a wait nor a checkpoint.
 _WORTH_SHARING = 16
+# One step in this many prefills the oldest request first, which shorter ones could starve.
+_FAIR_STEP = 4
 
 
 class Finish(Enum):
@@ -48,6 +51,8 @@ class Job:
     # The scheduler writes the rest.
     reply: list[int] = field(default_factory=list)
     match: Match | None = None  # what the cache offered when the job first ran
+    computed: int = 0  # how far it had come when it last paused
+    recomputed: int = 0  # tokens whose state was lost during pauses
 
 
 @dataclass(eq=False)
@@ -70,7 +75,8 @@ class Scheduler:
         self._limits = limits
         self._waiting: deque[Job] = deque()
         self._running: list[_Run] = []  # oldest first
-        self.tree = PrefixTree(engine, limits.recurrent)
+        self._steps = count(1)
+        self.tree = PrefixTree(engine, limits.checkpoint_tokens)
         self.epoch = 0  # engine failures so far
 
     @property
@@ -102,6 +108,11 @@ class Scheduler:
         while self._running:
             self._running.pop().job.listener.finished(Finish.FAILED)
         self._engine.reset()
+        # An engine that cannot compute one token is gone, and this raises.
+        sequence = self._engine.open(None, 0, 1)
+        self._engine.start(0, sequence, None, Sampling(), [0], [])
+        self._engine.step([Row(0, [0], True)])
+        self._engine.release(sequence)
 
     def fail_all(self) -> None:
         """End every job, for good: the scheduler is of no use afterwards."""
@@ -158,6 +169,7 @@ class Scheduler:
         if match.shared - match.resumable >= _WORTH_SHARING:
             job.marks[match.shared] = Mark.SHARED
         job.match = job.match or match
+        job.recomputed += max(job.computed - match.resumable, 0)
         self._running.append(_Run(job, lane, lease, tokens, match.resumable, capacity))
         return True
 
@@ -169,23 +181,23 @@ class Scheduler:
         for run in list(self._running):
             while run in self._running and len(run.tokens) > run.capacity:
                 capacity = self._room_for(run.job, len(run.tokens))
-                try:
-                    self._engine.reserve(run.lease.sequence, capacity)
+                if self.tree.grow(run.lease, capacity):
                     run.capacity = capacity
-                except CacheFullError:
-                    if not self.tree.evict():
-                        self._pause(self._running[-1])
+                else:
+                    self._pause(self._running[-1])
 
     def _pause(self, run: _Run) -> None:
         self._running.remove(run)
         self._waiting.appendleft(run.job)
+        run.job.computed = run.position
         self._park(run, run.position)
 
     def _batch(self) -> list[tuple[_Run, Row]]:
-        """Every decode, and one chunk of prefill. A short turn never queues behind a long one."""
+        """Every decode, and one chunk of prefill. A short turn goes before a long one."""
         batch = []
         budget = self._limits.chunk
-        for run in sorted(self._running, key=lambda run: run.pending):
+        fair = next(self._steps) % _FAIR_STEP == 0
+        for run in sorted(self._running, key=lambda run: 0 if fair else run.pending):
             end = run.position + (1 if run.pending == 1 else min(run.pending, budget))
             if self._limits.recurrent:
                 end = min([end, *(mark for mark in run.job.marks if mark > run.position)])

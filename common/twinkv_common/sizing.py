@@ -28,7 +28,11 @@ class Limits:
     dtype: Dtype
     cache_bytes: int
     cache_tokens: int
-    recurrent: bool
+    checkpoint_tokens: int  # what a checkpoint costs, in tokens of KV
+
+    @property
+    def recurrent(self) -> bool:
+        return self.checkpoint_tokens > 0
 
 
 def size_for(
@@ -51,7 +55,8 @@ def size_for(
     spare = device.free_bytes - fixed
     if spare < (cache_bytes or 1):
         raise StartupError(
-            f"the model needs {show_bytes(fixed + (cache_bytes or 0))},"
+            f"the model needs {show_bytes(fixed)}"
+            f"{f' and the cache {show_bytes(cache_bytes)}' if cache_bytes else ''},"
             f" but {show_bytes(device.free_bytes)} is free: use a smaller model or --cache-memory"
         )
     overhead = 2 * (checkpoint + ROOM_STEP * per_token) if checkpoint else 0
@@ -75,7 +80,9 @@ def size_for(
         )
     ctx = ctx or min(spec.max_positions, fits)
     chunk = min({"cpu": 256, "metal": 512, "cuda": 2048}[device.kind], round_up(ctx, ROOM_STEP))
-    return Limits(ctx, lanes, chunk, dtype, cache_bytes, cache_bytes // per_token, bool(checkpoint))
+    return Limits(
+        ctx, lanes, chunk, dtype, cache_bytes, cache_bytes // per_token, -(-checkpoint // per_token)
+    )
 
 
 def _default_dtype(spec: ModelSpec, device: Device) -> Dtype:

@@ -4,15 +4,20 @@ A leaf owns the sequence that holds the KV of its whole path, unless a running r
 it. An inner node finds its KV in any sequence below it, and may hold a recurrent checkpoint.
 """
 
-from collections.abc import Iterator
+import heapq
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import count
+from itertools import chain, count
 from typing import NamedTuple
 
 from .engine import CacheFullError, Engine
 
 _SUPERSEDED, _ONE_OFF, _LASTING = range(3)  # the order of eviction; within each, the oldest first
+# A hybrid can shrink only to a checkpoint, so some are kept along each conversation. They stand
+# this many times their own cost apart.
+_MILESTONE_SPACING = 8
 
 
 class Mark(Enum):
@@ -29,6 +34,7 @@ class Checkpoint:
     handle: int
     mark: Mark
     used: int
+    milestone: bool
     superseded: bool = False
 
 
@@ -80,9 +86,10 @@ def common_prefix(a: list[int], b: list[int]) -> int:
 class PrefixTree:
     """One radix tree per tenant, all under the engine's byte budget."""
 
-    def __init__(self, engine: Engine, recurrent: bool) -> None:
+    def __init__(self, engine: Engine, checkpoint_tokens: int) -> None:
         self._engine = engine
-        self._recurrent = recurrent
+        self._recurrent = checkpoint_tokens > 0
+        self._milestone_gap = _MILESTONE_SPACING * checkpoint_tokens
         self._roots: dict[str, Node] = {}
         self._clock = count(1)
 
@@ -97,19 +104,23 @@ class PrefixTree:
     def lease(self, tenant: str, prefix: list[int], capacity: int, evict: bool) -> Lease | None:
         """A sequence holding a resumable prefix, with room to grow; None if there is no room."""
         node = _split(*_descend(self._root(tenant), prefix))
-        while True:
-            try:
-                sequence = self._take_or_fork(node, capacity)
-                break
-            except CacheFullError:
-                if not (evict and self.evict(spare=node)):
-                    return None
+        sequence = self._with_room(lambda: self._take_or_fork(node, capacity), node, evict)
+        if sequence is None:
+            return None
+        self._touch(node)
         if node.checkpoint:
             node.checkpoint.used = next(self._clock)
             if node.children:
                 node.checkpoint.mark, node.checkpoint.superseded = Mark.SHARED, False
         node.leases.append(Lease(node, sequence, node.end))
         return node.leases[-1]
+
+    def grow(self, lease: Lease, capacity: int) -> bool:
+        def reserve() -> int:
+            self._engine.reserve(lease.sequence, capacity)
+            return lease.sequence
+
+        return self._with_room(reserve) is not None
 
     def advance(self, lease: Lease, tokens: list[int]) -> None:
         """Publish that the lease has computed `tokens`, which go on from its node's path."""
@@ -138,47 +149,42 @@ class PrefixTree:
         node = lease.node
         if node.checkpoint or not node.parent:
             return
-        if mark is not Mark.SHARED:
-            for above in node.lineage():
-                if above.checkpoint and above.checkpoint.mark is mark:
-                    above.checkpoint.superseded = True
-        while True:
-            try:
-                node.checkpoint = Checkpoint(self._engine.checkpoint(lane), mark, next(self._clock))
-                return
-            except CacheFullError:
-                if not self.evict():
-                    return
+        above = [(n.end, n.checkpoint) for n in node.lineage() if n.checkpoint]
+        for _, older in above:
+            older.superseded |= older.mark is mark and mark is not Mark.SHARED
+        milestone = all(node.end - end >= self._milestone_gap for end, c in above if c.milestone)
+        self._touch(node)
+        if (handle := self._with_room(lambda: self._engine.checkpoint(lane))) is not None:
+            node.checkpoint = Checkpoint(handle, mark, next(self._clock), milestone)
 
     def close(self, lease: Lease, lasting: bool) -> None:
         """End a lease, leaving what it published in the cache."""
-        now = next(self._clock)
-        for node in lease.node.lineage():
-            node.used = now
-            node.lasting |= lasting
+        self._touch(lease.node, lasting)
         lease.node.leases.remove(lease)
         self._bequeath(lease.sequence, lease.node)
 
-    def evict(self, spare: Node | None = None) -> bool:
-        """Give up the one thing least worth keeping. False if only leases and `spare` are left."""
-        victims: list[tuple[int, int, Node]] = []
-        for node in self.nodes():
-            if node is spare:
-                continue
-            if node.sequence is not None:
-                victims.append((_LASTING if node.lasting else _ONE_OFF, node.used, node))
-            elif saved := node.checkpoint:
-                victims.append((_SUPERSEDED if saved.superseded else _LASTING, saved.used, node))
-        if not victims:
-            return False
-        *_, node = min(victims, key=lambda victim: victim[:2])
-        if node.checkpoint:
-            self._engine.release(node.checkpoint.handle)
-            node.checkpoint = None
-        if (sequence := node.sequence) is not None:
-            node.sequence = None
-            self._bequeath(sequence, node if node.leases else _detach(node))
-        return True
+    def evictions(self, spare: Node | None = None) -> Iterator[None]:
+        """Each step gives up the thing least worth keeping, until only leases and `spare` are left.
+
+        The tree must not change in other ways between steps.
+        """
+        heap = [
+            (_worth(n), id(n), n) for n in self.nodes() if _holds_something(n) and n is not spare
+        ]
+        heapq.heapify(heap)
+        while heap:
+            worth, _, node = heapq.heappop(heap)
+            if not _holds_something(node) or worth != _worth(node):
+                continue  # it has since inherited a sequence, and stands in the heap again
+            if node.checkpoint:
+                self._engine.release(node.checkpoint.handle)
+                node.checkpoint = None
+            if (sequence := node.sequence) is not None:
+                node.sequence = None
+                heir = self._bequeath(sequence, node if node.leases else _detach(node))
+                if heir and heir is not spare:
+                    heapq.heappush(heap, (_worth(heir), id(heir), heir))
+            yield
 
     def clear(self) -> None:
         """Forget everything without calling the engine, which has lost it."""
@@ -194,6 +200,20 @@ class PrefixTree:
     def _root(self, tenant: str) -> Node:
         return self._roots.setdefault(tenant, Node(None, [], 0))
 
+    def _touch(self, node: Node, lasting: bool = False) -> None:
+        now = next(self._clock)
+        for above in node.lineage():
+            above.used = now
+            above.lasting |= lasting
+
+    def _with_room(
+        self, attempt: Callable[[], int], spare: Node | None = None, evict: bool = True
+    ) -> int | None:
+        for _ in chain([None], self.evictions(spare) if evict else ()):
+            with suppress(CacheFullError):
+                return attempt()
+        return None
+
     def _take_or_fork(self, node: Node, capacity: int) -> int:
         if not node.parent:
             return self._engine.open(None, 0, capacity)
@@ -207,15 +227,29 @@ class PrefixTree:
         source = below.leases[0].sequence if below.sequence is None else below.sequence
         return self._engine.open(source, node.end, capacity)
 
-    def _bequeath(self, sequence: int, node: Node) -> None:
+    def _bequeath(self, sequence: int, node: Node) -> Node | None:
         """Hand a sequence to the deepest node on this path that needs one, or release it."""
         while node.parent and not node.children and not node.leases and node.sequence is None:
             if node.checkpoint or not self._recurrent:
                 self._engine.trim(sequence, node.end)
                 node.sequence = sequence
-                return
+                return node
             node = _detach(node)  # KV past the last checkpoint can never be resumed
         self._engine.release(sequence)
+        return None
+
+
+def _holds_something(node: Node) -> bool:
+    return node.sequence is not None or node.checkpoint is not None
+
+
+def _worth(node: Node) -> tuple[int, int, int]:
+    """The lowest goes first. On one path that is the deepest, so it shrinks from its end."""
+    saved = node.checkpoint
+    if saved and node.sequence is None and not saved.milestone:
+        return _SUPERSEDED if saved.superseded else _LASTING, saved.used, -node.end
+    is_one_off = node.sequence is not None and not node.lasting
+    return _ONE_OFF if is_one_off else _LASTING, node.used, -node.end
 
 
 def _descend(node: Node, tokens: list[int]) -> tuple[Node, int]:

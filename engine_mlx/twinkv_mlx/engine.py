@@ -137,6 +137,8 @@ class MlxEngine:
             hidden
         )  # or its graph would hold views of the caches, and the next write would copy them
         mx.eval(drawn, [(segment.kv.arrays, segment.recurrent) for segment in segments])
+        if len(tokens) > len(rows):
+            mx.clear_cache()  # each chunk of a prefill leaves temporaries of a new size
         return [finish(drawn[row.lane]) if row.sample else None for row in rows]
 
     def used_bytes(self) -> int:

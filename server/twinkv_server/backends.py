@@ -33,7 +33,13 @@ def select_backend(name: str, cache_dir: Path) -> Backend:
         return _mlx() if name == "mlx" else _jax(cache_dir)
     except ImportError as error:
         raise StartupError(
-            f"the {name} engine is missing ({error}): install twinkv with its [{name}] extra"
+            f"the {name} engine is missing ({error}): add the [{name}] extra, in twinkv's folder,"
+            f" with {sys.executable} -m pip install '.[{name}]'"
+        ) from error
+    except (RuntimeError, AssertionError) as error:  # JAX raises both
+        cause = str(error).partition("\n")[0] or "no platform"
+        raise StartupError(
+            f"the {name} engine has no device ({cause}): check the driver and JAX_PLATFORMS"
         ) from error
 
 

@@ -117,8 +117,7 @@ class Generation:
             self._send(Text(text, logprobs))
 
     def _done(self, finish: Finish) -> Done:
-        assert self.job.match
-        reuse = self._service.planner.report(self._plan, self.job.match, self._service.worker.epoch)
+        reuse = self._service.planner.report(self._plan, self.job, self._service.worker.epoch)
         sampled = len(self.job.reply)
         log.info(
             "request %d: %s, cached %d, prefilled %d, first token %.2f s, %d tokens at %.1f/s%s",

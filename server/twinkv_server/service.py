@@ -27,7 +27,7 @@ class Service:
         if isinstance(ask.prompt, Conversation):
             if not model.template:
                 raise RequestError("this model has no chat template: serve it with --chat-template")
-            return self.planner.plan_chat(ask.prompt, model.template)
+            return self.planner.plan_chat(ask.prompt, model.template, ask.max_tokens)
         if isinstance(ask.prompt, list):
             self._check_ids(ask.prompt, "prompt")
             return self.planner.plan_text(ask.prompt)

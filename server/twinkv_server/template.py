@@ -12,6 +12,7 @@ from twinkv_common.errors import RequestError, StartupError
 from twinkv_common.tree import common_prefix
 
 from .jinja import compile_template
+from .json_input import repaired
 from .tokenizer import Tokenizer
 
 # Stand-ins for a message's text, found again in the rendering.
@@ -128,8 +129,8 @@ class ChatTemplate:
 
 def _plain_call(call: ToolCall) -> dict[str, Any]:
     try:
-        arguments = json.loads(call.arguments or "{}")
-    except (ValueError, RecursionError):
+        arguments = repaired(json.loads(call.arguments or "{}"))
+    except (ValueError, RecursionError, RequestError):
         arguments = call.arguments
     if not isinstance(arguments, dict):  # templates iterate over the arguments
         arguments = {"input": arguments}

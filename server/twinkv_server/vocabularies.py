@@ -33,7 +33,9 @@ def load_vocabulary(folder: Path, config: Mapping[str, Any]) -> Vocabulary:
             try:
                 return kind(folder / name, config)
             except Exception as error:  # both libraries raise bare exceptions
-                raise StartupError(f"{folder / name} is damaged ({error}): get it again") from error
+                raise StartupError(
+                    f"{folder / name} cannot be read ({error}): if it is damaged, get it again"
+                ) from error
     raise StartupError(f"{folder} has no tokenizer.json or tokenizer.model: add the model's own")
 
 

@@ -41,7 +41,7 @@ class Turn:
 
     def __init__(self, core, conversation, max_tokens, stop_after):
         self.core, self.conversation, self.stop_after = core, conversation, stop_after
-        self.plan = plan = core.planner.plan_chat(conversation, ToyTemplate())
+        self.plan = plan = core.planner.plan_chat(conversation, ToyTemplate(), max_tokens)
         self.job = Job(
             plan.tokens,
             Sampling(),
@@ -77,7 +77,7 @@ class Turn:
         self.core.planner.record(
             self.plan, self.reply, kept, min(len(kept), len(sampled) - 1), epoch
         )
-        self.reuse = self.core.planner.report(self.plan, self.job.match, epoch)
+        self.reuse = self.core.planner.report(self.plan, self.job, epoch)
         return len(kept)
 
 

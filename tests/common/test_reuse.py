@@ -1,5 +1,7 @@
 """How much the core computes. The harness checks each sampled token against a cold run."""
 
+from itertools import pairwise
+
 import pytest
 
 from tests.common.harness import REMINDER, Core, system, user
@@ -81,8 +83,7 @@ def test_subagents_and_titles_leave_the_main_conversation_warm(recurrent):
 def test_an_evicted_conversation_keeps_its_hidden_tokens_and_says_why_it_was_slow(recurrent):
     core = Core(recurrent)
     first = core.ask(user("Hi" + REMINDER))
-    while core.scheduler.tree.evict():
-        pass
+    list(core.scheduler.tree.evictions())
     turn = core.ask(user("Hi"), first.reply, GO)
     assert (turn.reuse.match, turn.reuse.hidden) == ("miss", len(REMINDER))
     assert "evicted" in turn.reuse.reason
@@ -96,6 +97,36 @@ def test_hidden_tokens_that_no_longer_fit_are_let_go(recurrent):
     assert (turn.reuse.hidden, "no longer fit" in turn.reuse.reason) == (0, True)
     with pytest.raises(ContextOverflowError):
         core.ask(user("x" * 75))
+
+
+def test_hidden_tokens_never_squeeze_the_reply(recurrent):
+    core = Core(recurrent, reply_length=30)
+    first = core.ask(user("Hi" + REMINDER * 7))
+    assert core.ask(user("Hi"), first.reply, GO, max_tokens=2).reuse.match == "visible-prefix"
+    turn = core.ask(user("Hi"), first.reply, GO)
+    assert (turn.finish, "no longer fit" in turn.reuse.reason) == (Finish.END_OF_TURN, True)
+
+
+def test_a_conversation_shrinks_from_its_end(recurrent):
+    core, messages = Core(recurrent, ctx=2000, cache_bytes=5000), [SYSTEM, GO]
+    for _ in range(10):
+        last = core.ask(*messages)
+        messages += [last.reply, user("x" * 100)]
+    tree = core.scheduler.tree
+    left = [tree.match("", last.plan.tokens).resumable for _ in tree.evictions()]
+    assert left[-1] == 0
+    assert all(0 <= before - after < 300 for before, after in pairwise([len(last.plan.tokens), *left]))
+
+
+def test_short_prompts_cannot_starve_a_long_one(recurrent):
+    core = Core(recurrent)
+    long, shorts = core.submit(user("x" * 300)), []
+    for n in range(200):
+        shorts = [turn for turn in shorts if not turn.finish]
+        if len(shorts) < 2:
+            shorts.append(core.submit(user(f"{n}" + "y" * 60), max_tokens=1))
+        core.tick()
+    assert long.finish
 
 
 def test_tokens_past_a_stop_string_are_forgotten(recurrent):
@@ -136,6 +167,7 @@ def test_when_memory_runs_out_the_newest_request_pauses_and_then_goes_on(recurre
         core.tick()
     assert 0 < len(new.job.reply) < 300
     core.drain()
+    assert "paused for memory" in new.reuse.reason
     assert new.reply == Core(recurrent, reply_length=300).ask(user("two")).reply
 
 

@@ -105,7 +105,7 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.core.engine.fail_in is None)
     @rule()
     def evict(self):
-        self.core.scheduler.tree.evict()
+        next(self.core.scheduler.tree.evictions(), None)
 
     @precondition(lambda self: self.core.scheduler.epoch < 2 and len(self.turns) > 3)
     @rule(calls=st.integers(0, 12))
@@ -136,8 +136,7 @@ class Machine(RuleBasedStateMachine):
         self.core.drain()
         assert all(turn.finish for turn in self.turns)
         assert self.core.scheduler.epoch or Finish.FAILED not in {t.finish for t in self.turns}
-        while self.core.scheduler.tree.evict():
-            pass
+        list(self.core.scheduler.tree.evictions())
         assert self.core.engine.used_bytes() == 0
 
 

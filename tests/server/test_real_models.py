@@ -51,10 +51,14 @@ def logprobs(response):
 
 def forget_states(server):
     """Fail one request in the engine, which empties the cache and spares the ledger."""
-    server.engine.step = None
+
+    def fail_once(rows):
+        del server.engine.step
+        raise RuntimeError("on purpose")
+
+    server.engine.step = fail_once
     with pytest.raises(Exception, match="failed in the engine"):
         server.chat(GO)
-    del server.engine.step
 
 
 def test_a_dropped_block_costs_only_the_new_message_and_equals_a_cold_run(server, own):

@@ -59,6 +59,11 @@ def test_the_prompt_is_what_transformers_renders(smollm2, source):
     assert rendered(smollm2, source, *messages, tools=(TOOL,)) == theirs
 
 
+def test_half_an_emoji_in_arguments_is_repaired(smollm2, source):
+    call = Message("assistant", "", calls=(ToolCall("c", "read", r'{"a": "cut \ud83d"}'),))
+    assert "cut \ufffd" in rendered(smollm2, source, Message("user", "Hi"), call)
+
+
 def test_a_tail_is_what_follows_the_reply(smollm2, source):
     messages = [Message("user", "One"), Message("assistant", "REPLY"), Message("user", "Two")]
     whole = rendered(smollm2, source, *messages)

@@ -11,11 +11,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from twinkv_common.errors import RequestError
 
 from ..events import Ask, Done, Text
+from ..json_input import repaired
 
 Json = dict[str, Any]
 
-_MAX_DEPTH = 100
-_SURROGATE = re.compile("[\ud800-\udfff]")
 # Claude Code opens its system text with this line, which changes with every request.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 
@@ -56,27 +55,22 @@ def decode(shape: type[S], body: bytes) -> S:
     if not isinstance(data, dict):
         raise RequestError("the body must be a JSON object")
     try:
-        return shape.model_validate(_repaired(data, _MAX_DEPTH))
+        return shape.model_validate(repaired(data))
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in first["loc"])[1:]
         raise RequestError(f"{path}: {first['msg'].removeprefix('Value error, ')}", path) from None
 
 
-def _repaired(value: Any, depth: int) -> Any:
-    """JavaScript clients cut strings in the middle of an emoji, and then replay them for ever."""
-    if isinstance(value, str):
-        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
-    if not depth:
-        raise RequestError(f"the body nests more than {_MAX_DEPTH} levels deep")
-    if isinstance(value, dict):
-        return {_repaired(key, 0): _repaired(item, depth - 1) for key, item in value.items()}
-    return [_repaired(item, depth - 1) for item in value] if isinstance(value, list) else value
-
-
 def or_string(wrap: Any) -> BeforeValidator:
     """Lets a list field be a string or null. Unlike a union, it keeps error paths plain."""
-    return BeforeValidator(lambda v: [wrap(v)] if isinstance(v, str) else [] if v is None else v)
+
+    def as_list(value: Any) -> Any:
+        if value is not None and not isinstance(value, str | list):
+            raise ValueError("Input should be a string or a list")
+        return [wrap(value)] if isinstance(value, str) else value or []
+
+    return BeforeValidator(as_list)
 
 
 def join_blocks(texts: Iterable[str]) -> str:

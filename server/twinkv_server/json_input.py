@@ -1,0 +1,20 @@
+"""Makes parsed JSON safe to walk and to encode."""
+
+import re
+from typing import Any
+
+from twinkv_common.errors import RequestError
+
+_MAX_DEPTH = 100
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def repaired(value: Any, depth: int = _MAX_DEPTH) -> Any:
+    """JavaScript clients cut strings in the middle of an emoji, and then replay them for ever."""
+    if isinstance(value, str):
+        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
+    if not depth:
+        raise RequestError(f"the body nests more than {_MAX_DEPTH} levels deep")
+    if isinstance(value, dict):
+        return {repaired(key): repaired(item, depth - 1) for key, item in value.items()}
+    return [repaired(item, depth - 1) for item in value] if isinstance(value, list) else value
