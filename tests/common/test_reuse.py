@@ -115,7 +115,9 @@ def test_a_conversation_shrinks_from_its_end(recurrent):
     tree = core.scheduler.tree
     left = [tree.match("", last.plan.tokens).resumable for _ in tree.evictions()]
     assert left[-1] == 0
-    assert all(0 <= before - after < 300 for before, after in pairwise([len(last.plan.tokens), *left]))
+    assert all(
+        0 <= before - after < 300 for before, after in pairwise([len(last.plan.tokens), *left])
+    )
 
 
 def test_short_prompts_cannot_starve_a_long_one(recurrent):
