@@ -7,11 +7,16 @@ from typing import Any, ClassVar, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.runtime
 import jinja2.sandbox
+import jinja2.utils
 
 from twinkv_common.errors import StartupError
 
 from .model_files import ModelFiles, read_text
+
+_DICT_METHODS = frozenset(dir(dict))
+_OWN_OBJECTS = (jinja2.utils.Namespace, jinja2.runtime.LoopContext)
 
 
 def template_source(files: ModelFiles, override: Path | None) -> str | None:
@@ -28,7 +33,7 @@ def template_source(files: ModelFiles, override: Path | None) -> str | None:
 
 
 def compile_template(source: str) -> jinja2.Template:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
     )
     environment.filters["tojson"] = _to_json
@@ -41,6 +46,18 @@ def compile_template(source: str) -> jinja2.Template:
             f"line {error.lineno} of the chat template is not valid Jinja ({error.message}):"
             " pass a correct one with --chat-template"
         ) from error
+
+
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Checking each `message.role` and `loop.last` is half the cost of rendering a long history."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_METHODS:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind in _OWN_OBJECTS and attribute[0] != "_" and hasattr(obj, attribute):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
 
 
 class _Generation(jinja2.ext.Extension):
