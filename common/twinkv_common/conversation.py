@@ -21,6 +21,8 @@ class Message:
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # the call that a tool message answers
+    signature: str = ""  # given out with a reply's reasoning, and echoed by some clients
+    origin: str = field(default="", compare=False)  # its name in the request, if not `messages[n]`
 
 
 @dataclass(frozen=True)
@@ -30,3 +32,4 @@ class Conversation:
     template_options: Mapping[str, Any] = field(default_factory=dict)
     tenant: str = ""
     id: str = ""  # the client's own name for the conversation, where it sends one
+    prefill: str = ""  # the reply's first words, if the client gives them

@@ -44,6 +44,7 @@ class Row(NamedTuple):
     lane: int
     tokens: Sequence[int]
     sample: bool  # whether to draw the token that follows them
+    mask: bytes | None = None  # token t may be drawn if bit t % 8 of byte t // 8 is set
 
 
 class Sample(NamedTuple):

@@ -132,7 +132,7 @@ class Ledger:
 
 
 def name(link: Link) -> str:
-    return f"messages[{link.index or 0}]"
+    return link.origin or f"messages[{link.index or 0}]"
 
 
 def _choose(records: Sequence[Record], links: Sequence[Link]) -> Lookup:
@@ -149,8 +149,7 @@ def _choose(records: Sequence[Record], links: Sequence[Link]) -> Lookup:
         where = name(links[parts_at])
         return Lookup(reason=f"{where} has a span, reasoning or spacing that is new or changed")
     if len(covering) > 1:
-        ids = set(links[-1].call_ids)
-        echoed = {h: r for h, r in covering.items() if ids & set(r.new_links[-1].call_ids)}
+        echoed = {h: r for h, r in covering.items() if links[-1].echoes & r.new_links[-1].echoes}
         if len(echoed) == 1:
             covering = echoed
         elif () in covering:

@@ -41,7 +41,7 @@ class Plan:
     marks: dict[int, Mark]
     lasting: bool
     links: list[Link] = field(default_factory=list)
-    messages: int = 0
+    conversation: Conversation = field(default_factory=lambda: Conversation(()))
     record: Record | None = None  # the one continued
     held: int = 0  # tokens that a known conversation had computed, and this one shares
     held_epoch: int = 0
@@ -82,7 +82,7 @@ class Planner:
     ) -> Plan:
         plan = self.plan_text(renderer.render(conversation) or [])
         plan.links = chain(conversation, self._scanner)
-        plan.messages = len(conversation.messages)
+        plan.conversation = conversation
         plan.lasting |= any(link.is_reply for link in plan.links)
         # Hidden tokens may not squeeze the reply: the client cannot know of them.
         room = min(max_tokens or self._ctx, self._ctx // 8, _REPLY_ROOM)
@@ -98,7 +98,8 @@ class Planner:
 
         `tokens` spell it, with no end-of-turn token. The model has consumed the first `fed`.
         """
-        links = [*plan.links, reply_link(plan.links[-1], reply, plan.messages)]
+        index, tools = len(plan.conversation.messages), plan.conversation.tools
+        links = [*plan.links, reply_link(plan.links[-1], reply, index, tools)]
         self.ledger.add(plan.record, links, [*plan.tokens, *tokens], len(plan.tokens) + fed, epoch)
 
     def report(self, plan: Plan, job: Job, epoch: int) -> Reuse:

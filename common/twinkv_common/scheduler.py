@@ -30,6 +30,9 @@ class Finish(Enum):
 class Listener(Protocol):
     def prefilled(self, done: int, total: int) -> None: ...
 
+    def mask(self) -> bytes | None:
+        """Which tokens may come next, as in `Row`."""
+
     def sampled(self, sample: Sample) -> bool:
         """Take a token that is no stop token, and say whether to go on."""
 
@@ -203,7 +206,9 @@ class Scheduler:
                 end = min([end, *(mark for mark in run.job.marks if mark > run.position)])
             if end > run.position:
                 budget -= 0 if run.pending == 1 else end - run.position
-                row = Row(run.lane, run.tokens[run.position : end], end == len(run.tokens))
+                last = end == len(run.tokens)
+                mask = run.job.listener.mask() if last else None
+                row = Row(run.lane, run.tokens[run.position : end], last, mask)
                 batch.append((run, row))
         return batch
 

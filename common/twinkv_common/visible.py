@@ -1,10 +1,12 @@
 """The visible form of a conversation: the part that a client replays faithfully."""
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from hashlib import blake2b
+from typing import Any
 
-from .conversation import Conversation, Message
+from .conversation import Conversation, Message, ToolCall
 from .spans import SpanScanner, Split
 
 
@@ -18,7 +20,8 @@ class Link:
     asides: tuple[bytes, ...] = ()  # digests of what may be dropped: spans, or reasoning
     trailing: tuple[bytes, ...] = ()  # the same, from the messages of spans alone
     verbatim: bytes | None = None  # digest of a text with no span, so no whitespace to excuse
-    call_ids: tuple[str, ...] = ()
+    echoes: frozenset[str] = frozenset()  # a reply's call ids and signature
+    origin: str = ""
 
 
 def chain(conversation: Conversation, scanner: SpanScanner) -> list[Link]:
@@ -29,11 +32,13 @@ def chain(conversation: Conversation, scanner: SpanScanner) -> list[Link]:
     call_ids: tuple[str, ...] = ()
     for index, message in enumerate(conversation.messages):
         if message.role == "assistant":
-            links.append(reply_link(links[-1], message, index))
-            call_ids = links[-1].call_ids
+            links.append(reply_link(links[-1], message, index, conversation.tools))
+            call_ids = tuple(call.id for call in message.calls)
             continue
         split = scanner.split(message.text)
-        asides = tuple(_digest(message.role, span) for span in split.spans)
+        # Clients move a span between a tool result and the user text that follows it.
+        voice = "system" if message.role == "system" else "user"
+        asides = tuple(_digest(voice, span) for span in split.spans)
         if _is_spans_alone(message, split):
             links[-1] = replace(links[-1], trailing=links[-1].trailing + asides)
             continue
@@ -41,19 +46,22 @@ def chain(conversation: Conversation, scanner: SpanScanner) -> list[Link]:
         answers = call_ids.index(message.call_id) if message.call_id in call_ids else None
         key = _digest(links[-1].key.hex(), message.role, str(answers), split.visible)
         verbatim = None if asides else _digest(message.text)
-        links.append(Link(key, index, asides=asides, verbatim=verbatim))
+        links.append(Link(key, index, asides=asides, verbatim=verbatim, origin=message.origin))
     return links
 
 
-def reply_link(previous: Link, reply: Message, index: int) -> Link:
-    calls = [part for call in reply.calls for part in (call.name, _arguments(call.arguments))]
+def reply_link(
+    previous: Link, reply: Message, index: int, tools: Sequence[Mapping[str, Any]]
+) -> Link:
+    calls = [part for call in reply.calls for part in (call.name, _arguments(call, tools))]
     reasoning = reply.reasoning.strip()
     return Link(
         _digest(previous.key.hex(), reply.role, reply.text.strip(), *calls),
         index,
         is_reply=True,
         asides=(_digest(reasoning),) if reasoning else (),
-        call_ids=tuple(call.id for call in reply.calls),
+        echoes=frozenset({reply.signature, *(call.id for call in reply.calls)} - {""}),
+        origin=reply.origin,
     )
 
 
@@ -62,11 +70,26 @@ def _is_spans_alone(message: Message, split: Split) -> bool:
     return bool(split.spans) and not split.visible and message.role != "tool"
 
 
-def _arguments(text: str) -> str:
+def _arguments(call: ToolCall, tools: Sequence[Mapping[str, Any]]) -> str:
+    """As a JSON value, less the schema's defaults, which some clients fill in on replay."""
     try:
-        return _canonical(json.loads(text))
+        given = json.loads(call.arguments or "{}")
+        if isinstance(given, dict):
+            functions = (_field(tool, "function") for tool in tools)
+            own = next((f for f in functions if _field(f, "name") == call.name), None)
+            for key, value in list(given.items()):
+                default = _field(own, "parameters", "properties", key, "default")
+                if default is not None and _canonical(default) == _canonical(value):
+                    del given[key]
+        return _canonical(given)
     except (ValueError, RecursionError):
-        return text
+        return call.arguments
+
+
+def _field(value: Any, *path: str) -> Any:
+    for key in path:
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
 
 
 def _canonical(value: object) -> str:

@@ -50,6 +50,7 @@ class JaxEngine:
         self._group = next(n for n in (4, 3, 2, 1) if len(spec.recurrent_layers) % n == 0)
         self._batch_sizes = _doublings(1, limits.lanes)
         self._chunk_sizes = _doublings(_SMALLEST_CHUNK, limits.chunk)
+        self._any_token = np.full(-(-spec.vocab // 8), 255, np.uint8)
         self._handles = count()
         self.copied_tokens = 0  # KV copied so far
         self.reset()
@@ -164,7 +165,7 @@ class JaxEngine:
         if width > 1:
             x = model.last_hidden(x, batch.counts)
         logits = model.project(self._spec.norm_eps, w.norm, w.head, x)
-        return self._sample([(row.lane, logits[n]) for n, row in enumerate(rows) if row.sample])
+        return self._sample([(row, logits[n]) for n, row in enumerate(rows) if row.sample])
 
     def _pack(self, rows: Sequence[Row], size: int, width: int) -> tuple[jax.Array, model.Batch]:
         tokens = np.zeros((size, width), np.int32)
@@ -181,12 +182,17 @@ class JaxEngine:
         on_device = jax.device_put([tokens, lanes, starts, counts, table])
         return on_device[0], model.Batch(*on_device[1:])
 
-    def _sample(self, wanted: list[tuple[int, jax.Array]]) -> dict[int, Sample]:
+    def _sample(self, wanted: list[tuple[Row, jax.Array]]) -> dict[int, Sample]:
         pending = {}
-        for number, logits in wanted:
+        for (number, _, _, mask), logits in wanted:
             lane = self._lanes[number]
             key = np.array(lane.settings.noise_key(lane.drawn), np.uint32)
-            token, lane.sampler = sampling.draw(logits, lane.sampler, key)
+            allowed = (
+                self._any_token
+                if mask is None
+                else np.frombuffer(mask, np.uint8, len(self._any_token))
+            )
+            token, lane.sampler = sampling.draw(logits, lane.sampler, key, allowed)
             lane.drawn += 1
             scores = None if lane.settings.logprobs is None else sampling.logprobs(logits, token)
             pending[number] = token, scores, logits if lane.settings.keep_logits else None

@@ -33,12 +33,13 @@ def sampler_state(
 
 
 @partial(jax.jit, donate_argnames="state")
-def draw(logits: Array, state: SamplerState, key: Array) -> tuple[Array, SamplerState]:
+def draw(logits: Array, state: SamplerState, key: Array, mask: Array) -> tuple[Array, SamplerState]:
     temperature, top_k, top_p, min_p, repetition, presence, frequency = state.settings
     in_reply = state.counts > 0
     penalised = jnp.where(logits > 0, logits / repetition, logits * repetition)
     logits = jnp.where(state.in_prompt | in_reply, penalised, logits)
     logits = logits - presence * in_reply - frequency * state.counts + state.bias
+    logits = jnp.where(jnp.unpackbits(mask, count=len(logits), bitorder="little"), logits, -jnp.inf)
 
     def at_random() -> Array:
         scaled = (logits - logits.max()) / temperature

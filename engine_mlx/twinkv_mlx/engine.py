@@ -132,7 +132,8 @@ class MlxEngine:
         drawn = {}
         if ends:
             logits = self._forward.logits(hidden[0, mx.array(list(ends.values()))])
-            drawn = {lane: self._lanes[lane].sampler.draw(logits[n]) for n, lane in enumerate(ends)}
+            for n, row in enumerate(row for row in rows if row.sample):
+                drawn[row.lane] = self._lanes[row.lane].sampler.draw(logits[n], row.mask)
         del (
             hidden
         )  # or its graph would hold views of the caches, and the next write would copy them

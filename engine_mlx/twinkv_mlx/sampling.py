@@ -20,10 +20,15 @@ class Sampler:
             _dense(Counter(prompt if settings.repetition_penalty != 1 else ()), vocab) > 0
         )
 
-    def draw(self, logits: mx.array) -> dict[str, mx.array]:
+    def draw(self, logits: mx.array, mask: bytes | None) -> dict[str, mx.array]:
         """Unevaluated arrays, for `finish` once they are computed."""
         s = self._settings
-        token = self._pick(self._adjust(logits))
+        adjusted = self._adjust(logits)
+        if mask is not None:
+            packed = mx.array(memoryview(mask))  # type: ignore[arg-type]
+            bits = (packed[:, None] >> mx.arange(8, dtype=mx.uint8)) & 1
+            adjusted = mx.where(bits.reshape(-1)[: logits.size], adjusted, -mx.inf)
+        token = self._pick(adjusted)
         self._drawn += 1
         drawn = {"token": token}
         if s.repetition_penalty != 1 or s.presence_penalty or s.frequency_penalty:

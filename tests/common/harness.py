@@ -61,6 +61,9 @@ class Turn:
     def prefilled(self, done, total):
         assert done <= total
 
+    def mask(self):
+        return None
+
     def sampled(self, sample):
         cold = digest(self.job.prompt + self.job.reply[:-1])
         assert sample.logits == (cold, cold), "wrong state"

@@ -98,6 +98,16 @@ def test_arguments_compare_as_json_and_call_ids_only_pair():
     assert found(ledger, user("Hi"), call("y", '{"b":1,"a":1}'), result, OK, NEXT) is None
 
 
+def test_an_argument_at_its_default_is_no_change():
+    schema = {"properties": {"b": {"default": False}}}
+    tools = ({"function": {"name": "read", "parameters": schema}},)
+    absent, default, other = (
+        links(call("x", arguments), tools=tools)[-1].key
+        for arguments in ("{}", '{"b": false}', '{"b": 0}')
+    )
+    assert absent == default != other
+
+
 def test_among_records_that_hide_different_things():
     ledger = Ledger()
     record(ledger, [1], user(f"Hi {A}"), call("x"))

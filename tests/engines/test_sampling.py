@@ -93,6 +93,20 @@ def test_logprobs_are_the_models_own(backend):
     assert sample.alternatives == [(t, pytest.approx(logprobs[t], abs=1e-4)) for t in best]
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "settings", [Sampling(temperature=0), Sampling(top_k=5, top_p=0.9, min_p=0.1)]
+)
+def test_a_mask_wins_over_every_setting(backend, settings):
+    engine, _ = empty_engine(backend, "qwen3")
+    engine.start(
+        0, engine.open(None, 0, 64), None, replace(settings, logit_bias={7: 100}), PROMPT, []
+    )
+    for token in (0, 9, 31, 32, 63):
+        [sample] = engine.step([Row(0, PROMPT, True, (1 << token).to_bytes(8, "little"))])
+        assert sample.token == token
+
+
 def test_a_seed_gives_the_same_tokens_on_both_engines():
     samples = (draws(backend, Sampling(top_p=0.9), [1, 2], steps=30) for backend in BACKENDS)
     jax, mlx = ([sample.token for sample in each] for each in samples)
