@@ -7,7 +7,7 @@ serve: .venv/serve.stamp
 	$(BIN)/twinkv serve $(ARGS)
 
 test: lint
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -16,11 +16,13 @@ lint: .venv/dev.stamp
 	$(BIN)/lint-imports --no-cache
 
 test-slow: .venv/dev.stamp
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
 
 bench: .venv/dev.stamp
 	$(BIN)/python -m bench.overhead
 	$(BIN)/python -m bench.agent_trace
+	$(BIN)/python -m bench.parsers
+	$(BIN)/python -m bench.mask
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "twinkv needs Python 3.11 or later: make PYTHON=python3.12 ...")'

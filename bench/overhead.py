@@ -5,39 +5,21 @@ exchange, so it includes the client.
 """
 
 import json
-import shutil
 import statistics
 import sys
 import tempfile
 import time
-from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
 import httpx
 
-from tests.models import HYBRID, SMOLLM2
+from tests.models import stand_in_model
 from tests.serving import scripted
-from twinkv_server.model_files import ModelFiles
 
 from .trace import REMINDER, filler
 
 _TARGET_MS = 50
-
-
-def long_hybrid(folder: Path) -> Path:
-    """A hybrid's config with a long context, and a real tokenizer. The fake reads no weights."""
-    shutil.copy(HYBRID / "model.safetensors", folder)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(ModelFiles.find(SMOLLM2).folder / name, folder / name)
-    config = json.loads((HYBRID / "config.json").read_text())
-    config["text_config"] |= {
-        "max_position_embeddings": 65536,
-        "vocab_size": 49152,
-        "eos_token_id": 2,
-    }
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
 
 
 def warm_turns(server: Any, drop_reminders: bool) -> tuple[list[float], int, int]:
@@ -66,16 +48,11 @@ def warm_turns(server: Any, drop_reminders: bool) -> tuple[list[float], int, int
 
 
 def main() -> None:
-    qwen = distribution("trl").locate_file("trl/chat_templates/qwen3_5_nothink.jinja")
     met = True
-    with tempfile.TemporaryDirectory() as folder:
-        model = long_hybrid(Path(folder))
-        for name, history, flags in [
-            ("SmolLM2", "live", []),
-            ("SmolLM2", "exact", []),
-            ("Qwen3.5", "live", ["--chat-template", qwen]),
-        ]:
-            with scripted("--history", history, *flags, model=model) as server:
+    for name, history in [("smollm2", "live"), ("smollm2", "exact"), ("qwen3_5_nothink", "live")]:
+        with tempfile.TemporaryDirectory() as folder:
+            model = stand_in_model(Path(folder), name)
+            with scripted("--history", history, model=model) as server:
                 times, size, count = warm_turns(server, drop_reminders=history == "live")
                 median, copied = statistics.median(times), server.engine.copied_tokens
                 print(

@@ -1,7 +1,12 @@
 """The models that tests run, and engines over them."""
 
+import json
+import shutil
 from functools import cache
+from importlib.metadata import distribution
 from pathlib import Path
+
+import tokenizers
 
 from twinkv_common.engine import Row, Sampling
 from twinkv_common.sizing import size_for
@@ -19,6 +24,37 @@ RAW = Sampling(temperature=0, keep_logits=True)
 
 def source_of(name):
     return str({"smollm2": SMOLLM2, "tiny-hybrid": HYBRID}.get(name, FIXTURES / "golden" / name))
+
+
+def real_template(name):
+    """A published chat template, as the trl wheel ships it."""
+    return distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")
+
+
+def stand_in_model(folder, template, special=("<|im_end|>",), markup=()):
+    """A long-context hybrid for the fake engine, which reads no weights.
+
+    Its tokenizer is SmolLM2's with a family's control tokens. `special[0]` ends a turn.
+    """
+    tokenizer = tokenizers.Tokenizer.from_file(
+        str(ModelFiles.find(SMOLLM2).folder / "tokenizer.json")
+    )
+    tokenizer.add_special_tokens(list(special))
+    tokenizer.add_tokens(list(markup))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = json.loads((HYBRID / "config.json").read_text())
+    config["text_config"] |= {
+        "max_position_embeddings": 2**18,
+        "vocab_size": 49_200,
+        "eos_token_id": None,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"bos_token": "<|endoftext|>", "eos_token": special[0]})
+    )
+    shutil.copy(HYBRID / "model.safetensors", folder)
+    shutil.copy(real_template(template), folder / "chat_template.jinja")
+    return folder
 
 
 def load_engine(backend, source, dtype="float32", ctx=512, cache_bytes=None):

@@ -10,6 +10,7 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+import anthropic
 import openai
 import uvicorn
 
@@ -34,6 +35,7 @@ class Server:
 
     def __post_init__(self):
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.claude = anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0)
 
     def chat(self, *messages, **options):
         options = {"model": "any", "temperature": 0, **options}
@@ -77,22 +79,30 @@ def serving(model, *flags, backend=None):
 
 @contextmanager
 def scripted(*flags, model=SMOLLM2):
-    """The real server over the fake engine. `say` sets what the model will answer from then on."""
+    """The real server over the fake engine.
 
-    def load(files, spec, limits):
-        return FakeEngine(limits, lambda state, lane: script[min(lane.drawn, len(script) - 1)])
+    `say` sets what the model answers from then on: a text, or a function from the prompt's text.
+    """
+
+    def spell(tokens):
+        return b"".join(map(server.service.model.tokenizer.piece, tokens)).decode()
+
+    def pick(state, lane):
+        if not lane.drawn:
+            text, end = script
+            text = text(spell(lane.prompt)) if callable(text) else text
+            model = server.service.model
+            lane.script = model.tokenizer.encode(text) + [max(model.stop_tokens)] * end
+        return lane.script[min(lane.drawn, len(lane.script) - 1)]
 
     def say(text, end=True):
-        service = server.service
-        script[:] = service.model.tokenizer.encode(text) if isinstance(text, str) else text
-        script.extend([max(service.model.stop_tokens)] * end)
+        script[:] = text, end
 
     script = []
-    with serving(model, *flags, backend=Backend("fake", Device("cpu", "", 2**40), load)) as server:
-        server.say = say
-        server.context = lambda: b"".join(
-            map(server.service.model.tokenizer.piece, server.engine.lanes[0].prompt)
-        ).decode()
+    backend = Backend("fake", Device("cpu", "", 2**40), lambda *given: FakeEngine(given[-1], pick))
+    with serving(model, *flags, backend=backend) as server:
+        server.say, server.spell = say, spell
+        server.context = lambda: spell(server.engine.lanes[0].prompt)
         say("Fine.")
         yield server
 

@@ -1,28 +1,27 @@
-"""The routes, and the life of a request between its HTTP connection and the service."""
+"""The routes."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
 from functools import partial
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
 
-from twinkv_common.errors import RequestError
+from twinkv_common.errors import ContextOverflowError, RequestError
 
-from .api import chat, completions, openai
-from .api.wire import Exchange, Json, Writer
-from .events import Done, Failed, Text
-from .generation import Generation, generate
+from .api import chat, completions, messages, messages_writer, openai, responses
+from .api.memory import Memory
+from .endpoint import Endpoint
 from .service import Service
-from .worker import UnavailableError
 
 
 def create_app(service: Service) -> Starlette:
+    memory = Memory()
+    # Anthropic's clients expect no thinking unless they ask for it.
+    read_messages = partial(messages.read, memory=memory, thinks_unasked=bool(service.thinking))
     card = {
         "id": service.model.name,
         "object": "model",
@@ -39,16 +38,35 @@ def create_app(service: Service) -> Starlette:
         body = {"status": "ok" if healthy else "failed", "backend": service.backend}
         return JSONResponse(body, 200 if healthy else 503)
 
-    bare_errors = partial(openai.error_body, prompt_field="prompt")
+    def count(body: bytes) -> int:
+        try:
+            return len(service.prepare(read_messages(body, service.model.name).ask).plan.tokens)
+        except ContextOverflowError as error:
+            return error.tokens
+
+    async def count_tokens(request: Request) -> Response:
+        try:
+            return JSONResponse(
+                {"input_tokens": await asyncio.to_thread(count, await request.body())}
+            )
+        except RequestError as error:
+            return JSONResponse(messages_writer.error_body(error), 400)
+
+    endpoints = {
+        "/v1/chat/completions": Endpoint(service, chat.read, openai.error_body),
+        "/v1/completions": Endpoint(
+            service, completions.read, partial(openai.error_body, prompt_field="prompt")
+        ),
+        "/v1/responses": Endpoint(
+            service,
+            partial(responses.read, memory=memory),
+            partial(openai.error_body, prompt_field="input"),
+        ),
+        "/v1/messages": Endpoint(service, read_messages, messages_writer.error_body),
+    }
     routes = [
-        Route(
-            "/v1/chat/completions",
-            _Endpoint(service, chat.read, openai.error_body),
-            methods=["POST"],
-        ),
-        Route(
-            "/v1/completions", _Endpoint(service, completions.read, bare_errors), methods=["POST"]
-        ),
+        *(Route(path, endpoint, methods=["POST"]) for path, endpoint in endpoints.items()),
+        Route("/v1/messages/count_tokens", count_tokens, methods=["POST"]),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", models),
         Route("/health", health),
@@ -59,61 +77,6 @@ def create_app(service: Service) -> Starlette:
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     problem = RequestError(f"{error.detail}: {request.method} {request.url.path}")
-    return JSONResponse(openai.error_body(problem), error.status_code, error.headers)
-
-
-class _Endpoint:
-    def __init__(
-        self,
-        service: Service,
-        read: Callable[[bytes, str], Exchange],
-        error_body: Callable[[Exception], Json],
-    ) -> None:
-        self._service, self._read, self._error_body = service, read, error_body
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            body = await Request(scope, receive).body()
-            exchange = await asyncio.to_thread(self._read, body, self._service.model.name)
-            generation = await generate(self._service, exchange.ask)
-        except ClientDisconnect:
-            return
-        except (RequestError, UnavailableError) as error:
-            status = 400 if isinstance(error, RequestError) else 503
-            return await JSONResponse(self._error_body(error), status)(scope, receive, send)
-
-        async def cancel_on_hang_up() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            generation.cancel()
-
-        watcher = asyncio.create_task(cancel_on_hang_up())
-        try:
-            if exchange.stream:
-                frames = _frames(generation, exchange.writer)
-                headers = {"cache-control": "no-cache"}
-                await StreamingResponse(frames, 200, headers, "text/event-stream").stream_response(
-                    send
-                )
-            else:
-                await (await self._whole(generation, exchange.writer))(scope, receive, send)
-        finally:
-            watcher.cancel()
-            generation.cancel()
-
-    async def _whole(self, generation: Generation, writer: Writer) -> Response:
-        *events, last = [event async for event in generation.events()]
-        if isinstance(last, Failed):
-            return JSONResponse(self._error_body(RuntimeError(last.message)), 500)
-        assert isinstance(last, Done)
-        return JSONResponse(writer.whole([e for e in events if isinstance(e, Text)], last))
-
-
-async def _frames(generation: Generation, writer: Writer) -> AsyncIterator[str]:
-    yield "".join(writer.opening())
-    async for event in generation.events():
-        yield "".join(
-            writer.failure(RuntimeError(event.message))
-            if isinstance(event, Failed)
-            else writer.event(event)
-        )
+    anthropic = request.url.path.startswith("/v1/messages")
+    body = messages_writer.error_body(problem) if anthropic else openai.error_body(problem)
+    return JSONResponse(body, error.status_code, error.headers)

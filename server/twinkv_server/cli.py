@@ -12,10 +12,32 @@ from typing import Any, NoReturn
 
 from twinkv_common.errors import StartupError
 
+from .launch import AGENTS, launch
+from .terminal import chat
+
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"twinkv: {message} (see `{self.prog} --help`)\n")
+
+    def flag(
+        self, name: str, kind: Callable[[str], Any], default: str | None, text: str, **more: Any
+    ) -> None:
+        variable = "TWINKV_" + name[2:].upper().replace("-", "_")
+        text += f" (default: {default})" if default else ""
+        # argparse checks a string default as it does the flag, and only when the flag is absent.
+        self.add_argument(
+            name, type=kind, default=os.environ.get(variable) or default, help=text, **more
+        )
+
+    def choice(self, name: str, options: list[str], default: str | None, text: str) -> None:
+        form = "|".join(options)
+        self.flag(
+            name, _matching(form, f"one of {', '.join(options)}"), default, text, metavar=form
+        )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -23,27 +45,48 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("twinkv").setLevel(logging.INFO)
     try:
-        from .serve import serve  # slow to import, and `--help` has no use for it
-
-        serve(flags)
+        {"serve": _serve, "chat": chat, "launch": launch}[flags.command](flags)
     except StartupError as error:
         sys.exit(f"twinkv: {error}")
     except KeyboardInterrupt:
         os._exit(130)  # a load or a compile on the device thread cannot be interrupted
 
 
+def _serve(flags: argparse.Namespace) -> None:
+    from .serve import serve  # slow to import, and the other commands have no use for it
+
+    serve(flags)
+
+
 def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = _Parser(
-        prog="twinkv", description="An LLM server for coding agents.", allow_abbrev=False
-    )
+    parser = _Parser(prog="twinkv", description="An LLM server for coding agents.")
     parser.add_argument("--version", action="version", version=version("twinkv"))
     commands = parser.add_subparsers(dest="command", required=True)
-    serve = commands.add_parser(
-        "serve",
-        help="serve a model over HTTP",
-        epilog="Each flag is also a variable: --cache-memory is TWINKV_CACHE_MEMORY.",
-        allow_abbrev=False,
+    variables = "Each flag is also a variable: --cache-memory is TWINKV_CACHE_MEMORY."
+    _serve_flags(commands.add_parser("serve", help="serve a model over HTTP", epilog=variables))
+
+    talk = commands.add_parser(
+        "chat", help="chat with a running server, and see what each turn reuses"
     )
+    start = commands.add_parser("launch", help="start a coding agent against a running server")
+    url = _matching(r"https?://\S+", "a URL, such as http://127.0.0.1:8000")
+    local = f"http://127.0.0.1:{os.environ.get('TWINKV_PORT') or 8000}"
+    for client in (talk, start):
+        client.flag("--url", url, local, "the server")
+    talk.flag("--system", str, None, "a system prompt", metavar="TEXT")
+    talk.flag("--max-tokens", _integer(1, 2**24), None, "the longest reply", metavar="N")
+    start.add_argument("agent", choices=list(AGENTS))
+    start.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the agent")
+
+    flags = parser.parse_args(arguments)
+    if flags.command == "serve":
+        flags.transient_tag = flags.transient_tag.split(",") if flags.transient_tag else []
+    elif flags.command == "launch" and any(a.split("=")[0] == "--url" for a in flags.arguments[:1]):
+        start.error("--url goes before the agent's name")
+    return flags
+
+
+def _serve_flags(serve: _Parser) -> None:
     serve.add_argument(
         "model",
         nargs="?",
@@ -51,50 +94,20 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
         default=os.environ.get("TWINKV_MODEL"),
         help="a Hub id or a folder (default: a small model that suits the device)",
     )
-
-    def flag(
-        name: str, kind: Callable[[str], Any], default: str | None, text: str, **more: Any
-    ) -> None:
-        variable = "TWINKV_" + name[2:].upper().replace("-", "_")
-        text += f" (default: {default})" if default else ""
-        # argparse checks a string default as it does the flag, and only when the flag is absent.
-        serve.add_argument(
-            name, type=kind, default=os.environ.get(variable) or default, help=text, **more
-        )
-
-    def choice(name: str, options: list[str], text: str) -> None:
-        form = "|".join(options)
-        flag(name, _matching(form, f"one of {', '.join(options)}"), options[0], text, metavar=form)
-
-    choice("--backend", ["auto", "mlx", "jax"], "auto is MLX on Metal, else JAX on CUDA or the CPU")
+    flag, choice = serve.flag, serve.choice
+    choice("--backend", ["auto", "mlx", "jax"], "auto", "auto is MLX on Metal, else JAX")
     flag("--host", str, "127.0.0.1", "the address to listen on")
     flag("--port", _integer(0, 65535), "8000", "0 takes any free port")
     flag("--ctx", _integer(2, 2**24), None, "tokens per conversation (default: the most that fits)")
     flag("--parallel", _integer(1, 256), "4", "requests computed together")
-    choice("--dtype", ["auto", "bfloat16", "float32"], "auto is float32 on a CPU, else bfloat16")
-    flag(
-        "--cache-memory", _size, None, "the budget for cached states, such as 8GiB", metavar="SIZE"
-    )
-    choice(
-        "--history",
-        ["live", "exact"],
-        "live goes on from what the model saw; exact from what is sent",
-    )
-    flag(
-        "--chat-template", Path, None, "a Jinja file to use in place of the model's", metavar="FILE"
-    )
+    choice("--dtype", ["auto", "bfloat16", "float32"], "auto", "auto is float32 only on a CPU")
+    flag("--cache-memory", _size, None, "the cache's budget, such as 8GiB", metavar="SIZE")
+    choice("--history", ["live", "exact"], "live", "exact shows the model just what is sent")
+    flag("--chat-template", Path, None, "a Jinja file in place of the model's", metavar="FILE")
+    choice("--thinking", ["on", "off"], None, "for the requests that do not say")
     tags = _matching(r"[\w:.-]+(,[\w:.-]+)*", "a tag's bare name, such as my-note")
-    flag(
-        "--transient-tag",
-        tags,
-        None,
-        "one more tag whose blocks clients drop; repeatable",
-        action=_Join,
-        metavar="TAG",
-    )
-    flags = parser.parse_args(arguments)
-    flags.transient_tag = flags.transient_tag.split(",") if flags.transient_tag else []
-    return flags
+    text = "one more tag whose blocks clients drop; repeatable"
+    flag("--transient-tag", tags, None, text, action=_Join, metavar="TAG")
 
 
 class _Join(argparse.Action):

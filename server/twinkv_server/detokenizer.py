@@ -8,7 +8,11 @@ from .tokenizer import Tokenizer
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stops: Sequence[str] = (), markers: Sequence[str] = ()
+    ) -> None:
+        """Special tokens spell nothing, unless they are part of one of the `markers`."""
+        self._markers = [marker.encode() for marker in markers]
         self._tokenizer = tokenizer
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -22,8 +26,9 @@ class Detokenizer:
     def push(self, token: int) -> str:
         """The text that this token lets out."""
         self._tokens.append(token)
-        if token not in self._tokenizer.vocabulary.special:
-            self._held += self._decoder.decode(self._tokenizer.piece(token))
+        piece, special = self._tokenizer.piece(token), self._tokenizer.vocabulary.special
+        if token not in special or any(piece in marker for marker in self._markers):
+            self._held += self._decoder.decode(piece)
         if not self._decoder.getstate()[0]:
             self._bounds.append((self._released_length + len(self._held), len(self._tokens)))
         if found := [(at, stop) for stop in self._stops if (at := self._held.find(stop)) >= 0]:

@@ -1,12 +1,29 @@
 """What an API asks of the service, and the one stream of events that it gets back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from twinkv_common.conversation import Conversation
+from twinkv_common.conversation import Conversation, Message
 
-Ending = Literal["end_of_turn", "stop_string", "length"]
+Ending = Literal["end_of_turn", "tool_calls", "stop_string", "max_tokens", "context_full"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+@dataclass(frozen=True)
+class CallPolicy:
+    allowed: Set[str] | None = None  # None is every tool
+    required: bool = False
+    parallel: bool = True
+    strict: Set[str] = frozenset()  # tools whose arguments must follow their schema
+    id_prefix: str = "call_"
+
+
+@dataclass(frozen=True)
+class Format:
+    schema: Mapping[str, Any]
+    strict: bool  # refuse the keywords that cannot be enforced
+    field: str  # what the request calls it
 
 
 @dataclass(frozen=True)
@@ -16,6 +33,11 @@ class Ask:
     max_tokens: int | None = None
     stops: Sequence[str] = ()
     warnings: Sequence[str] = ()
+    thinking: bool | None = None
+    effort: Effort | None = None
+    calls: CallPolicy = CallPolicy()
+    format: Format | None = None
+    signature: str = ""  # what the client is given with the reasoning, and may send back
 
 
 @dataclass(frozen=True)
@@ -26,18 +48,55 @@ class Logprob:
 
 
 @dataclass(frozen=True)
+class Scores:
+    logprobs: Sequence[Logprob]
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True)
 class Text:
     text: str
-    logprobs: Sequence[Logprob] = ()
+
+
+@dataclass(frozen=True)
+class CallStart:
+    id: str
+    name: str
+
+
+@dataclass(frozen=True)
+class CallArguments:
+    text: str
+
+
+@dataclass(frozen=True)
+class CallEnd:
+    """The open call is valid. One that a limit cuts gets neither this nor `CallBroken`."""
+
+
+@dataclass(frozen=True)
+class CallBroken:
+    """The open call has turned out malformed, and follows as text."""
 
 
 @dataclass(frozen=True)
 class Done:
     ending: Ending
+    stop_string: str | None
+    reply: Message
     prompt_tokens: int
     cached_tokens: int
     reply_tokens: int
+    reasoning_tokens: int
     report: Mapping[str, Any]  # the `twinkv` field
+
+    @property
+    def cut(self) -> bool:
+        return self.ending in ("max_tokens", "context_full")
 
 
 @dataclass(frozen=True)
@@ -45,4 +104,5 @@ class Failed:
     message: str
 
 
-Event = Text | Done | Failed  # a stream ends with one of the last two
+Delta = Scores | Reasoning | Text | CallStart | CallArguments | CallEnd | CallBroken
+Event = Delta | Done | Failed  # a stream ends with one of the last two

@@ -1,37 +1,34 @@
-"""One request in flight: takes tokens on the device thread, and yields events on the event loop."""
+"""One request in flight: takes tokens on the device thread, and gives events on the event loop."""
 
 import asyncio
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import asdict, replace
 from itertools import count
 
 from twinkv_common.conversation import Conversation, Message
 from twinkv_common.engine import Sample
-from twinkv_common.planner import Plan
 from twinkv_common.scheduler import Finish, Job
 
 from .detokenizer import Detokenizer
-from .events import Ask, Done, Ending, Event, Failed, Logprob, Text
-from .service import Service
+from .events import Ask, CallEnd, Delta, Done, Ending, Event, Failed, Logprob, Reasoning, Scores
+from .replies.blocks import Blocks
+from .replies.grammar import ConstraintError
+from .replies.parser import ReplyParser
+from .service import Prepared, Service
 
 log = logging.getLogger("twinkv")
 
 _PROGRESS_SECONDS = 5.0
-_ENDINGS: dict[Finish, Ending] = {
-    Finish.END_OF_TURN: "end_of_turn",
-    Finish.STOPPED: "stop_string",
-    Finish.LENGTH: "length",
-}
 _numbers = count(1)
 
 
 async def generate(service: Service, ask: Ask) -> "Generation":
     """Start a request, or raise before it has changed anything."""
     began = time.monotonic()
-    generation = Generation(service, ask, await asyncio.to_thread(service.plan, ask), began)
+    generation = Generation(service, ask, await asyncio.to_thread(service.prepare, ask), began)
     service.worker.submit(generation.job)
     return generation
 
@@ -39,9 +36,10 @@ async def generate(service: Service, ask: Ask) -> "Generation":
 class Generation:
     """The scheduler's `Listener`."""
 
-    def __init__(self, service: Service, ask: Ask, plan: Plan, began: float) -> None:
-        self._service, self._ask, self._plan = service, ask, plan
-        self._model = model = service.model
+    def __init__(self, service: Service, ask: Ask, prepared: Prepared, began: float) -> None:
+        self._service, self._ask, self._prepared = service, ask, prepared
+        self._conversation = ask.prompt if isinstance(ask.prompt, Conversation) else None
+        model, plan = service.model, prepared.plan
         self.job = Job(
             plan.tokens,
             replace(model.sampling, **{"seed": secrets.randbits(63), **ask.sampling}),
@@ -49,23 +47,22 @@ class Generation:
             self,
             model.stop_tokens,
             plan.marks,
-            ask.prompt.tenant if isinstance(ask.prompt, Conversation) else "",
+            self._conversation.tenant if self._conversation else "",
             plan.lasting,
         )
-        self._number = next(_numbers)
+        self.events: asyncio.Queue[Event] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
-        self._events: asyncio.Queue[Event] = asyncio.Queue()
-        self._detokenizer = Detokenizer(model.tokenizer, ask.stops)
+        self._number = next(_numbers)
+        self._detokenizer = Detokenizer(model.tokenizer, ask.stops, prepared.syntax.markers)
+        self._parser = ReplyParser(prepared.syntax)
+        self._blocks = Blocks()
         self._samples: list[Sample] = []
-        self._reported = 0  # samples whose logprobs have left
-        self._text: list[str] = []
+        self._scored = 0  # samples whose logprobs have left
+        self._reasoning_tokens = 0
+        self._has_its_call = False  # the one that is allowed, where calls may not be parallel
+        self._failure: str | None = None
         self._began = self._logged = began
         self._first_token = 0.0
-
-    async def events(self) -> AsyncIterator[Event]:
-        while isinstance(event := await self._events.get(), Text):
-            yield event
-        yield event
 
     def cancel(self) -> None:
         self.job.cancelled = True
@@ -78,47 +75,83 @@ class Generation:
             self._logged = now
             log.info("request %d: prefill at %d of %d tokens", self._number, done, total)
 
+    def mask(self) -> bytes | None:
+        return self._prepared.constraint.mask if self._prepared.constraint else None
+
     def sampled(self, sample: Sample) -> bool:
         self._samples.append(sample)
-        self._send_text(self._detokenizer.push(sample.token))
-        return self._detokenizer.stopped_at is None
+        try:
+            if self._prepared.constraint:
+                self._prepared.constraint.advance(sample.token)
+        except ConstraintError as error:
+            self._failure = str(error)
+            return False
+        self._read(self._detokenizer.push(sample.token))
+        return self._detokenizer.stopped_at is None and not self._has_its_call
 
     def finished(self, finish: Finish) -> int:
-        if finish in (Finish.CANCELLED, Finish.FAILED):
-            what = "was cancelled" if finish is Finish.CANCELLED else "failed in the engine"
+        if self._failure or finish in (Finish.CANCELLED, Finish.FAILED):
+            what = "failed in the engine" if finish is Finish.FAILED else "was cancelled"
+            what = "left its grammar" if self._failure else what
             log.info("request %d %s after %d tokens", self._number, what, len(self.job.reply))
-            self._send(Failed(f"the request {what}; the server's log has the cause"))
-            return len(self.job.reply)
-        self._send_text(self._detokenizer.flush())
-        kept = self._detokenizer.whole_tokens
-        if isinstance(self._ask.prompt, Conversation):
-            reply = Message("assistant", "".join(self._text))
-            fed = min(kept, len(self.job.reply) - 1)
-            self._service.planner.record(
-                self._plan, reply, self._detokenizer.spelling(), fed, self._service.worker.epoch
+            self._send(
+                Failed(self._failure or f"the request {what}; the server's log has the cause")
             )
-        self._send(self._done(finish))
+            return len(self.job.reply)
+        self._read(self._detokenizer.flush())
+        self._publish(self._parser.end(cut=finish is Finish.LENGTH))
+        reply, kept = self._blocks.message(self._ask.signature), self._detokenizer.whole_tokens
+        spelling, dialect = self._detokenizer.spelling(), self._prepared.syntax.dialect
+        if self._has_its_call and dialect and dialect.closer:  # the model had no chance to write it
+            spelling += self._service.model.tokenizer.encode(f"\n{dialect.closer}")
+        if self._conversation:
+            self._service.planner.record(
+                self._prepared.plan,
+                replace(reply, text=self._conversation.prefill + reply.text),
+                spelling,
+                min(kept, len(self.job.reply) - 1),
+                self._service.worker.epoch,
+            )
+        self._send(self._done(finish, reply))
         return kept
 
-    def _send_text(self, text: str) -> None:
-        is_chat = isinstance(self._ask.prompt, Conversation)
-        if is_chat and len(self._samples) == 1 and self._model.tokenizer.adds_space:
+    def _read(self, text: str) -> None:
+        tokenizer = self._service.model.tokenizer
+        opens_reply = (
+            self._conversation and not self._conversation.prefill and len(self._samples) == 1
+        )
+        if opens_reply and tokenizer.adds_space:
             text = text.removeprefix(" ")
-        whole = self._detokenizer.whole_tokens
-        released, self._reported = self._samples[self._reported : whole], whole
-        piece = self._model.tokenizer.piece
-        logprobs = [
+        self._publish(self._parser.feed(text))
+        whole, piece = self._detokenizer.whole_tokens, tokenizer.piece
+        released, self._scored = self._samples[self._scored : whole], whole
+        if logprobs := [
             Logprob(piece(s.token), s.logprob, [Logprob(piece(t), v) for t, v in s.alternatives])
             for s in released
             if s.logprob is not None
-        ]
-        if text or logprobs:
-            self._text.append(text)
-            self._send(Text(text, logprobs))
+        ]:
+            self._send(Scores(logprobs))
 
-    def _done(self, finish: Finish) -> Done:
-        reuse = self._service.planner.report(self._plan, self.job, self._service.worker.epoch)
-        sampled = len(self.job.reply)
+    def _publish(self, events: list[Delta]) -> None:
+        for event in events:
+            if self._has_its_call:
+                return
+            self._has_its_call = isinstance(event, CallEnd) and not self._ask.calls.parallel
+            if isinstance(event, Reasoning):
+                self._reasoning_tokens = len(self._samples)
+            self._blocks.add(event)
+            self._send(event)
+
+    def _ending(self, finish: Finish, reply: Message) -> Ending:
+        if finish is Finish.LENGTH:
+            return "max_tokens" if len(self.job.reply) >= self.job.max_tokens else "context_full"
+        if self._detokenizer.stopped_at:
+            return "stop_string"
+        return "tool_calls" if reply.calls else "end_of_turn"
+
+    def _done(self, finish: Finish, reply: Message) -> Done:
+        service, sampled = self._service, len(self.job.reply)
+        reuse = service.planner.report(self._prepared.plan, self.job, service.worker.epoch)
         log.info(
             "request %d: %s, cached %d, prefilled %d, first token %.2f s, %d tokens at %.1f/s%s",
             self._number,
@@ -130,13 +163,22 @@ class Generation:
             (sampled - 1) / max(time.monotonic() - self._first_token, 1e-6),
             f" ({reuse.reason})" if reuse.reason else "",
         )
-        report = {
-            "backend": self._service.backend,
-            **asdict(reuse),
-            "warnings": list(self._ask.warnings),
-        }
-        return Done(_ENDINGS[finish], len(self.job.prompt), reuse.cached, sampled, report)
+        warnings = [*self._ask.warnings, *self._prepared.warnings]
+        if self._parser.malformed:
+            warnings.append(
+                "the model wrote a malformed call, or named an unknown tool: it is in the text"
+            )
+        return Done(
+            self._ending(finish, reply),
+            self._detokenizer.stopped_at,
+            reply,
+            len(self.job.prompt),
+            reuse.cached,
+            sampled,
+            self._reasoning_tokens,
+            {"backend": service.backend, **asdict(reuse), "warnings": warnings},
+        )
 
     def _send(self, event: Event) -> None:
-        if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+        with suppress(RuntimeError):  # the loop has closed, as the server stops
+            self._loop.call_soon_threadsafe(self.events.put_nowait, event)

@@ -1,5 +1,6 @@
 """Makes parsed JSON safe to walk and to encode."""
 
+import math
 import re
 from typing import Any
 
@@ -13,6 +14,8 @@ def repaired(value: Any, depth: int = _MAX_DEPTH) -> Any:
     """JavaScript clients cut strings in the middle of an emoji, and then replay them for ever."""
     if isinstance(value, str):
         return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
+    if isinstance(value, float) and not math.isfinite(value):
+        raise RequestError("the body holds a number that is not finite")
     if not depth:
         raise RequestError(f"the body nests more than {_MAX_DEPTH} levels deep")
     if isinstance(value, dict):

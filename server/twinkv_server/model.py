@@ -11,6 +11,7 @@ from twinkv_common.spec import ModelSpec
 
 from .jinja import template_source
 from .model_files import ModelFiles
+from .replies.grammar import Grammars
 from .template import ChatTemplate
 from .tokenizer import Tokenizer
 from .vocabularies import load_vocabulary
@@ -34,6 +35,7 @@ class Model:
     template: ChatTemplate | None
     stop_tokens: frozenset[int]
     sampling: Sampling
+    grammars: Grammars
 
     @staticmethod
     def load(files: ModelFiles, chat_template: Path | None = None) -> "Model":
@@ -52,13 +54,15 @@ class Model:
         for settings in (generation, model_config, model_config.get("text_config", {})):
             eos = settings.get("eos_token_id")
             stops.update(eos if isinstance(eos, list) else [eos])
+        stop_tokens = frozenset(token for token in stops if token is not None)
         return Model(
             files.name,
             files.spec,
             tokenizer,
             None if source is None else ChatTemplate(source, tokenizer, special),
-            frozenset(token for token in stops if token is not None),
+            stop_tokens,
             _default_sampling(generation),
+            Grammars(tokenizer, files.spec.vocab, stop_tokens),
         )
 
 

@@ -80,7 +80,8 @@ def open_service(flags: Namespace, backend: Backend) -> Service:
         return engine
 
     planner = Planner(limits.ctx, flags.history, flags.transient_tag)
-    return Service(model, limits, backend.name, planner, Worker(make_engine, limits))
+    thinking = {"on": True, "off": False}.get(flags.thinking)
+    return Service(model, limits, backend.name, planner, Worker(make_engine, limits), thinking)
 
 
 def _cache_dir() -> Path:

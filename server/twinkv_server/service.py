@@ -1,6 +1,6 @@
-"""What all the requests of a server share, and the checks that come before any compute."""
+"""What all the requests of a server share, and all that is settled before any compute."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from twinkv_common.conversation import Conversation
 from twinkv_common.errors import RequestError
@@ -9,7 +9,20 @@ from twinkv_common.sizing import Limits
 
 from .events import Ask
 from .model import Model
+from .repair import pair_results
+from .replies.dialects import Hermes
+from .replies.grammar import Constraint
+from .replies.parser import Syntax
+from .template import ChatTemplate
 from .worker import Worker
+
+
+@dataclass(frozen=True)
+class Prepared:
+    plan: Plan
+    syntax: Syntax = field(default_factory=Syntax)
+    constraint: Constraint | None = None
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -19,20 +32,65 @@ class Service:
     backend: str
     planner: Planner
     worker: Worker
+    thinking: bool | None = None  # for the requests that do not say; None leaves it to the template
 
-    def plan(self, ask: Ask) -> Plan:
+    def prepare(self, ask: Ask) -> Prepared:
         """Slow for a long prompt, so it runs on neither the event loop nor the device thread."""
         model = self.model
         self._check_ids(list(ask.sampling.get("logit_bias", ())), "logit_bias")
         if isinstance(ask.prompt, Conversation):
             if not model.template:
                 raise RequestError("this model has no chat template: serve it with --chat-template")
-            return self.planner.plan_chat(ask.prompt, model.template, ask.max_tokens)
+            return self._prepare_chat(ask, ask.prompt, model.template)
         if isinstance(ask.prompt, list):
             self._check_ids(ask.prompt, "prompt")
-            return self.planner.plan_text(ask.prompt)
+            return Prepared(self.planner.plan_text(ask.prompt))
         prefix, tokens = model.tokenizer.vocabulary.prefix, model.tokenizer.encode(ask.prompt)
-        return self.planner.plan_text(tokens if tokens[:1] == prefix else prefix + tokens)
+        return Prepared(self.planner.plan_text(tokens if tokens[:1] == prefix else prefix + tokens))
+
+    def _prepare_chat(
+        self, ask: Ask, conversation: Conversation, template: ChatTemplate
+    ) -> Prepared:
+        traits, policy = template.traits, ask.calls
+        tools = {
+            tool["function"]["name"]: tool["function"]["parameters"] for tool in conversation.tools
+        }
+        if unknown := sorted((policy.allowed or set()) - tools.keys()):
+            raise RequestError(f"tool_choice: {unknown[0]} is not among the tools", "tool_choice")
+        allowed = {
+            name: tools[name] for name in tools if policy.allowed is None or name in policy.allowed
+        }
+        if policy.required and not allowed:
+            raise RequestError(
+                "tool_choice: a call is required, but there is no tool", "tool_choice"
+            )
+
+        thinking = ask.effort != "none" if ask.thinking is None and ask.effort else ask.thinking
+        options = traits.options(self.thinking if thinking is None else thinking, ask.effort)
+        options |= conversation.template_options
+        messages = pair_results(conversation.messages)
+        plan = self.planner.plan_chat(
+            replace(conversation, messages=messages, template_options=options),
+            template,
+            ask.max_tokens,
+        )
+
+        ending = b"".join(map(self.model.tokenizer.piece, plan.tokens[-12:])).rstrip()
+        opener, closer = markers = traits.thinking or ("<think>", "</think>")
+        dialect = (traits.dialect or Hermes()) if allowed else None
+        syntax = Syntax(
+            markers, ending.endswith(opener.encode()), dialect, allowed, policy.id_prefix
+        )
+        may_think = bool(traits.thinking) and not ending.endswith(closer.encode())
+        may_think &= options.get("enable_thinking", "none" not in traits.efforts) is not False
+        warnings = []
+        if tools and not traits.dialect:
+            warnings.append(
+                "the chat template has no place for tools that twinkv can read, so they are"
+                " described in the system text, in the Hermes dialect"
+            )
+        constraint = self.model.grammars.constraint(ask, syntax, may_think)
+        return Prepared(plan, syntax, constraint, tuple(warnings))
 
     def _check_ids(self, tokens: list[int], field: str) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.model.spec.vocab:

@@ -4,7 +4,7 @@ import json
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import takewhile
+from hashlib import blake2b
 from typing import Any
 
 from twinkv_common.conversation import Conversation, Message, ToolCall
@@ -13,7 +13,9 @@ from twinkv_common.tree import common_prefix
 
 from .jinja import compile_template
 from .json_input import repaired
+from .repair import fit
 from .tokenizer import Tokenizer
+from .traits import Plain, Traits
 
 # Stand-ins for a message's text, found again in the rendering.
 _FROM, _UNTIL = (f"x{secrets.token_hex(12)}" for _ in range(2))
@@ -29,29 +31,17 @@ class ChatTemplate:
         self._template = compile_template(source)
         self._tokenizer = tokenizer
         self._special_tokens = special_tokens
-        self._takes_late_system = True
+        self.traits = Traits.of(source, self._probe)
         try:
             if _FROM not in self._text(Conversation(()), [Message("user", _FROM)]):
-                raise RequestError("it leaves the messages out")
+                raise RequestError("the chat template leaves the messages out")
         except RequestError as error:
             raise StartupError(f"{error}: pass a working one with --chat-template") from error
-        late = [
-            Message("system", "."),
-            _QUESTION,
-            _ANSWER,
-            Message("user", _FROM),
-            Message("system", _UNTIL),
-        ]
-        try:
-            self._takes_late_system = (
-                _UNTIL in self._text(Conversation(()), late).partition(_FROM)[2]
-            )
-        except RequestError:
-            self._takes_late_system = False
 
     def render(self, conversation: Conversation, after: int | None = None) -> list[int] | None:
         text = self._text_after(conversation, conversation.messages, after)
-        return None if text is None else self._tokenizer.encode(text)
+        prefill = self._tokenizer.escape(conversation.prefill, keep_markup=True)
+        return None if text is None else self._tokenizer.encode(text + prefill)
 
     def render_before(self, conversation: Conversation, index: int, after: int | None) -> list[int]:
         messages = list(conversation.messages)
@@ -81,28 +71,26 @@ class ChatTemplate:
         return tails[0] if len(tails) == 1 else None
 
     def _text(self, conversation: Conversation, messages: Sequence[Message]) -> str:
-        variables = {
-            **self._escaped(conversation.template_options),
-            **self._special_tokens,
-            "messages": [self._plain(message) for message in self._accepted(messages)],
-            "tools": self._escaped(conversation.tools) or None,
-            "add_generation_prompt": True,
-        }
+        tools = self._escaped(conversation.tools)
+        plain = fit(list(map(self._plain, messages)), tools, self.traits)
+        options = self._escaped(conversation.template_options)
         try:
-            return self._template.render(variables)
+            return self._run(plain, tools if tools and self.traits.dialect else None, options)
         except Exception as error:  # a template is a program, and can raise anything
             cause = " ".join(str(error).replace(_FROM, "").split())
             raise RequestError(
                 f"the chat template refuses the messages ({cause})", "messages"
             ) from error
 
-    def _accepted(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """A late system message stays in place, since moving it would shift every token."""
-        if self._takes_late_system:
-            return messages
-        head = [m.text for m in takewhile(lambda m: m.role == "system", messages)]
-        rest = [replace(m, role="user") if m.role == "system" else m for m in messages[len(head) :]]
-        return [Message("system", "\n\n".join(head)), *rest] if head else rest
+    def _run(self, messages: list[Plain], tools: list[Plain] | None, options: Plain) -> str:
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": True}
+        return self._template.render({**options, **self._special_tokens, **given})
+
+    def _probe(self, messages: list[Plain], tools: list[Plain] | None, options: Plain) -> str:
+        try:
+            return self._run(messages, tools, options)
+        except Exception:
+            return ""
 
     def _plain(self, message: Message) -> dict[str, Any]:
         # Replies and system text may use the model's markup. Files and users may not.
@@ -116,7 +104,7 @@ class ChatTemplate:
         if message.calls:
             plain["tool_calls"] = self._escaped([_plain_call(call) for call in message.calls])
         if message.role == "tool":
-            plain["tool_call_id"] = self._tokenizer.escape(message.call_id)
+            plain["tool_call_id"] = _short_id(message.call_id)
         return plain
 
     def _escaped(self, value: Any) -> Any:
@@ -127,6 +115,11 @@ class ChatTemplate:
         return list(map(self._escaped, value)) if isinstance(value, list | tuple) else value
 
 
+def _short_id(call_id: str) -> str:
+    """Mistral's templates insist on nine letters or digits."""
+    return blake2b(call_id.encode()).hexdigest()[:9]
+
+
 def _plain_call(call: ToolCall) -> dict[str, Any]:
     try:
         arguments = repaired(json.loads(call.arguments or "{}"))
@@ -135,7 +128,7 @@ def _plain_call(call: ToolCall) -> dict[str, Any]:
     if not isinstance(arguments, dict):  # templates iterate over the arguments
         arguments = {"input": arguments}
     return {
-        "id": call.id,
+        "id": _short_id(call.id),
         "type": "function",
         "function": {"name": call.name, "arguments": arguments},
     }

@@ -34,8 +34,12 @@ class Tokenizer:
         pattern = self._special if keep_markup else self._any_control
         return pattern.sub(lambda found: found[0][0] + _BREAK + found[0][1:], text)
 
+    def split(self, text: str) -> list[str]:
+        """Text, then a control string and text in turn."""
+        return self._any_control.split(text)
+
     def encode(self, text: str) -> list[int]:
-        parts = ["", *self._any_control.split(text)]
+        parts = ["", *self.split(text)]
         tokens: list[int] = []
         for control, stretch in zip(parts[::2], parts[1::2], strict=True):
             tokens += self._encode_stretch(control, stretch)

@@ -1,9 +1,9 @@
 import secrets
-from importlib.metadata import distribution
 
 import pytest
 
-from tests.models import HYBRID, SMOLLM2
+from tests.families import FAMILIES
+from tests.models import SMOLLM2
 from tests.serving import scripted
 from twinkv_server.model import Model
 from twinkv_server.model_files import ModelFiles
@@ -32,12 +32,15 @@ def smollm2():
     return Model.load(ModelFiles.find(SMOLLM2))
 
 
-@pytest.fixture(scope="session")
-def hybrid():
-    return Model.load(ModelFiles.find(str(HYBRID)))
+@pytest.fixture(scope="module")
+def qwen_server(tmp_path_factory):
+    family = FAMILIES["qwen3_5_think"]
+    with scripted("--ctx", 4096, model=family.model(tmp_path_factory.mktemp("qwen"))) as server:
+        yield server
 
 
-@pytest.fixture(scope="session")
-def real_template():
-    """The path of a published chat template, as the trl wheel ships it."""
-    return lambda name: distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")
+@pytest.fixture
+def qwen(qwen_server):
+    """Qwen3.5's template, which opens a thought unless thinking is off."""
+    qwen_server.say("Hmm.\n</think>\n\nFine.")
+    return qwen_server

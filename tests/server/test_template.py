@@ -3,6 +3,7 @@
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from tests.models import real_template
 from twinkv_common.conversation import Conversation, Message, ToolCall
 from twinkv_common.errors import StartupError
 from twinkv_server.template import ChatTemplate
@@ -29,7 +30,7 @@ TOOL = {
 
 
 @pytest.fixture(params=NAMES)
-def source(request, real_template):
+def source(request):
     return real_template(request.param).read_text()
 
 

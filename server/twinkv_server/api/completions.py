@@ -5,11 +5,12 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from twinkv_common.conversation import Message
 from twinkv_common.engine import MAX_ALTERNATIVES
 from twinkv_common.errors import RequestError
 
-from ..events import Ask, Logprob, Text
-from .openai import ChoiceWriter, Settings, token_text
+from ..events import Ask, Delta, Logprob, Text
+from .choices import ChoiceWriter, Settings, token_text
 from .wire import Exchange, Json, decode
 
 _DEFAULT_MAX_TOKENS = 16  # as at OpenAI
@@ -34,7 +35,7 @@ def read(body: bytes, model: str) -> Exchange:
             "prompt: give one text, or one list of token ids, that is not empty", "prompt"
         )
     max_tokens = request.max_tokens or _DEFAULT_MAX_TOKENS
-    ask = Ask(prompt, request.sampling(request.logprobs), max_tokens, request.stops)
+    ask = Ask(prompt, request.sampling(request.logprobs), max_tokens, request.stop)
     return Exchange(
         ask, _Writer(model, request, request.logprobs is not None), bool(request.stream)
     )
@@ -44,8 +45,11 @@ class _Writer(ChoiceWriter):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
     _offset = 0
 
-    def content(self, events: Sequence[Text], streaming: bool) -> Json:
-        return {"text": "".join(event.text for event in events)}
+    def content(self, reply: Message) -> Json:
+        return {"text": reply.text}
+
+    def delta(self, event: Delta | None) -> Json:
+        return {"text": event.text if isinstance(event, Text) else ""}
 
     def logprobs(self, logprobs: Sequence[Logprob]) -> Json:
         offsets = []

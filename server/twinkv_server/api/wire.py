@@ -1,22 +1,18 @@
 """What the APIs have in common: checked JSON in, and JSON or server-sent events out."""
 
 import json
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Annotated, Any, Protocol, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from twinkv_common.errors import RequestError
 
-from ..events import Ask, Done, Text
+from ..events import Ask, Delta, Done
 from ..json_input import repaired
 
 Json = dict[str, Any]
-
-# Claude Code opens its system text with this line, which changes with every request.
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 
 
 class Shape(BaseModel):
@@ -29,13 +25,15 @@ S = TypeVar("S", bound=Shape)
 
 
 class Writer(Protocol):
-    """Words one reply in one API. `opening`, `event` and `failure` give frames of a stream."""
+    """Words one reply in one API. All but `whole` give frames of a stream."""
 
-    def whole(self, events: list[Text], done: Done) -> Json: ...
+    def whole(self, events: list[Delta], done: Done) -> Json: ...
 
-    def opening(self) -> Iterable[str]: ...
+    def opening(self, prompt_tokens: int) -> Iterable[str]: ...
 
-    def event(self, event: Text | Done) -> Iterable[str]: ...
+    def heartbeat(self) -> Iterable[str]: ...
+
+    def event(self, event: Delta | Done) -> Iterable[str]: ...
 
     def failure(self, error: Exception) -> Iterable[str]: ...
 
@@ -45,6 +43,7 @@ class Exchange:
     ask: Ask
     writer: Writer
     stream: bool
+    overflow_in_stream: bool = False  # Codex reads an overflow only from an event
 
 
 def decode(shape: type[S], body: bytes) -> S:
@@ -54,11 +53,16 @@ def decode(shape: type[S], body: bytes) -> S:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(data, dict):
         raise RequestError("the body must be a JSON object")
+    return check(shape, repaired(data))
+
+
+def check(shape: type[S], data: Any, where: str = "") -> S:
     try:
-        return shape.model_validate(repaired(data))
+        return shape.model_validate(data)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
-        path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in first["loc"])[1:]
+        path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in first["loc"])
+        path = (where + path).lstrip(".")
         raise RequestError(f"{path}: {first['msg'].removeprefix('Value error, ')}", path) from None
 
 
@@ -73,13 +77,43 @@ def or_string(wrap: Any) -> BeforeValidator:
     return BeforeValidator(as_list)
 
 
-def join_blocks(texts: Iterable[str]) -> str:
-    return "\n".join(filter(None, texts))
+def typed(value: Any) -> Any:
+    """Lets an object that has only a type be given as that type's name."""
+    return {"type": value} if isinstance(value, str) else value
 
 
-def system_text(text: str) -> str:
-    return _BILLING_LINE.sub("", text)
+def missing(field: str) -> RequestError:
+    return RequestError(f"{field}: Field required", field)
 
 
-def frame(data: Mapping[str, Any]) -> str:
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=1024)]],
+    Field(max_length=64),
+    or_string(str),
+    AfterValidator(lambda stops: list(filter(None, stops))),
+]
+
+
+class SamplingFields(Shape):
+    model: str | None = None
+    stream: bool | None = None
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_k: int | None = Field(None, ge=-1, le=2**24)
+    top_p: float | None = Field(None, ge=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    seed: int | None = None
+
+    def sampling(self) -> Json:
+        names = set(SamplingFields.model_fields) - {"model", "stream"}
+        given = self.model_dump(include=names, exclude_none=True)
+        if self.temperature and self.temperature < 1e-5:  # it would round to 0 on the device
+            given["temperature"] = 0
+        return given
+
+
+def frame(data: Mapping[str, Any], event: str = "") -> str:
+    head = f"event: {event}\n" if event else ""
+    return f"{head}data: {json.dumps(data, separators=(',', ':'))}\n\n"

@@ -1,0 +1,1 @@
+"""Reads a model's output as it arrives: reasoning, text, and tool calls in each dialect."""
