@@ -5,6 +5,7 @@ delta rule's keys and values), S tokens in a block of pages.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import jax.numpy as jnp
@@ -21,7 +22,15 @@ _DELTA_CHUNK = 64
 def matmul(x: Array, weight: Array) -> Array:
     """`x [..., in]` by `weight [out, in]`, accumulated in float32."""
     flat = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
-    return einsum("ti,oi->to", flat, weight).reshape(*x.shape[:-1], -1)
+    default = partial(einsum, "ti,oi->to")
+    product = lax.platform_dependent(flat, weight, cpu=_weight_first, default=default)
+    return jnp.reshape(product, (*x.shape[:-1], -1))
+
+
+def _weight_first(x: Array, weight: Array) -> Array:
+    """For a few tokens this order is three times as fast on a CPU. XLA would swap it back."""
+    barrier: Callable[[Array], Array] = lax.optimization_barrier
+    return barrier(einsum("oi,it->ot", weight, barrier(x.T))).T
 
 
 def paged_attention(
