@@ -37,7 +37,9 @@ def main() -> None:
     parser.add_argument("--backend", default="jax")
     parser.add_argument("--tokens", type=int, default=40)
     flags = parser.parse_args()
-    with serving(flags.model, "--backend", flags.backend, "--ctx", 512) as server:
+    with serving(
+        flags.model, "--backend", flags.backend, "--ctx", 512, "--speculate", "off"
+    ) as server:
         ratios = []
         for _ in range(7):
             free = tokens_per_second(server, flags.tokens)

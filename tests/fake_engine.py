@@ -4,6 +4,7 @@ Its KV is a list of tokens, which can be cut anywhere. Its recurrent part is a r
 cannot rewind. A token is sampled from both, as on a real hybrid.
 """
 
+from copy import copy
 from dataclasses import dataclass
 from functools import reduce
 from itertools import count
@@ -22,9 +23,9 @@ def digest(tokens):
     return reduce(fold, tokens, 0)
 
 
-def fake_limits(recurrent, ctx=400, lanes=3, chunk=16, cache_bytes=1000):
+def fake_limits(recurrent, ctx=400, lanes=3, chunk=16, cache_bytes=1000, **more):
     return Limits(
-        ctx, lanes, chunk, "float32", cache_bytes, cache_bytes, CHECKPOINT_BYTES * recurrent
+        ctx, lanes, chunk, "float32", cache_bytes, cache_bytes, CHECKPOINT_BYTES * recurrent, **more
     )
 
 
@@ -55,7 +56,7 @@ class FakeEngine:
         self.reset()
 
     def reset(self):
-        self.sequences, self.checkpoints, self.lanes = {}, {}, {}
+        self.sequences, self.checkpoints, self.lanes, self.tentative = {}, {}, {}, {}
         self.broken = False
 
     def warm_up(self):
@@ -100,23 +101,62 @@ class FakeEngine:
         return 0 if checkpoint is None else self.checkpoints[checkpoint]
 
     def step(self, rows):
-        assert sum(len(row.tokens) for row in rows if len(row.tokens) > 1) <= self.limits.chunk
-        samples = []
-        for row in rows:
-            self._call()  # so that a failure can leave a batch half done
-            lane = self.lanes[row.lane]
-            held = self.sequences[lane.sequence]
-            for token in row.tokens:
-                held.hashes.append(fold(held.hashes[-1], token))
-                lane.recurrent = fold(lane.recurrent, token)
-            assert held.length <= held.capacity
-            self.computed += len(row.tokens)
-            recurrent = lane.recurrent if self.limits.recurrent else held.hashes[-1]
-            state = (held.hashes[-1], recurrent)
-            samples.append(
-                Sample(self.pick(sum(state) // 2, lane), logits=state) if row.sample else None
-            )
-            lane.drawn += row.sample
+        assert not self.tentative, "a step with drafts was never committed"
+        assert (
+            sum(len(r.tokens) for r in rows if len(r.tokens) - r.drafted > 1) <= self.limits.chunk
+        )
+        return list(map(self._row, rows))
+
+    def commit(self, kept):
+        for number, consumed in kept.items():
+            self._call()
+            lane, (length, recurrent, tokens) = self.lanes[number], self.tentative.pop(number)
+            del self.sequences[lane.sequence].hashes[length + consumed + 1 :]
+            lane.recurrent = reduce(fold, tokens[:consumed], recurrent)
+
+    def draft(self, pending):
+        """Right for as many tokens as the state happens to say."""
+        self._call()
+        drafts = {}
+        for number, token in pending.items():
+            lane = copy(self.lanes[number])
+            state, drafts[number] = self.sequences[lane.sequence].hashes[-1], []
+            for _ in range(self.limits.draft):
+                state = fold(state, token)
+                token = self.pick(state, lane) if state % 4 else 65
+                drafts[number].append(token)
+                lane.drawn += 1
+        return drafts
+
+    def slide(self, source, ranges, capacity):
+        """Exact, unlike a real one, so that a wrong range shows as a wrong hash."""
+        assert not self.limits.recurrent
+        old = self.sequences[source].hashes
+        handle = self.open(None, 0, capacity)
+        new = self.sequences[handle].hashes
+        for at in (at for kept in ranges for at in kept):
+            new.append(fold(new[-1], (old[at + 1] - fold(old[at], 0)) % (2**61 - 1)))
+        return handle
+
+    def _row(self, row):
+        self._call()  # so that a failure can leave a batch half done
+        lane, samples, agreed = self.lanes[row.lane], [], row.sample
+        held = self.sequences[lane.sequence]
+        if row.drafted:
+            self.tentative[row.lane] = held.length, lane.recurrent, row.tokens
+        for left, token in zip(range(len(row.tokens) - 1, -1, -1), row.tokens, strict=True):
+            held.hashes.append(fold(held.hashes[-1], token))
+            lane.recurrent = fold(lane.recurrent, token)
+            if agreed and left <= row.drafted:
+                state = (
+                    held.hashes[-1],
+                    lane.recurrent if self.limits.recurrent else held.hashes[-1],
+                )
+                samples.append(Sample(self.pick(sum(state) // 2, lane), logits=state))
+                lane.drawn += 1
+                agreed = left and samples[-1].token == row.tokens[-left]
+        assert held.length <= held.capacity
+        self.computed += len(row.tokens)
         return samples
 
     def used_bytes(self):

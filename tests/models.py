@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
@@ -57,11 +58,12 @@ def stand_in_model(folder, template, special=("<|im_end|>",), markup=()):
     return folder
 
 
-def load_engine(backend, source, dtype="float32", ctx=512, cache_bytes=None):
+def load_engine(backend, source, dtype="float32", ctx=512, cache_bytes=None, mtp=False):
     files = ModelFiles.find(str(source))
     chosen = select_backend(backend, CACHE_DIR)
-    limits = size_for(files.spec, chosen.device, 4, dtype, ctx, cache_bytes)
-    return chosen.load(files.weights(), files.spec, limits), limits
+    spec = replace(files.spec, mtp=mtp)
+    limits = size_for(spec, chosen.device, 4, dtype, ctx, cache_bytes, "ngram")
+    return chosen.load(files.weights(), spec, limits), limits
 
 
 @cache
@@ -78,8 +80,10 @@ def empty_engine(backend, name):
 def feed(engine, lane, tokens):
     """The logits after these tokens."""
     for start in range(0, len(tokens), 256):
-        [sample] = engine.step([Row(lane, tokens[start : start + 256], start + 256 >= len(tokens))])
-    return sample.logits
+        [samples] = engine.step(
+            [Row(lane, tokens[start : start + 256], start + 256 >= len(tokens))]
+        )
+    return samples[0].logits
 
 
 def cold(engine, tokens, lane=3):

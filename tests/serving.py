@@ -2,25 +2,21 @@
 
 import os
 import re
-import socket
 import subprocess
 import sys
-import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import anthropic
 import openai
-import uvicorn
 
 from tests.fake_engine import FakeEngine
 from tests.models import CACHE_DIR, SMOLLM2
 from twinkv_common.sizing import Device
-from twinkv_server.app import create_app
 from twinkv_server.backends import Backend, select_backend
 from twinkv_server.cli import parse
-from twinkv_server.serve import open_service
+from twinkv_server.serve import in_background, open_service
 from twinkv_server.service import Service
 
 COMMAND = [sys.executable, "-m", "twinkv_server"]
@@ -64,17 +60,8 @@ def serving(model, *flags, backend=None):
         return engines[0]
 
     service = open_service(flags, replace(backend, load=load))
-    server = uvicorn.Server(uvicorn.Config(create_app(service), log_level="warning"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        try:
-            yield Server(f"http://127.0.0.1:{listener.getsockname()[1]}", service, engines[0])
-        finally:
-            service.worker.stop()
-            server.should_exit = True
-            thread.join()
+    with in_background(service) as url:
+        yield Server(url, service, engines[0])
 
 
 @contextmanager
@@ -88,7 +75,7 @@ def scripted(*flags, model=SMOLLM2):
         return b"".join(map(server.service.model.tokenizer.piece, tokens)).decode()
 
     def pick(state, lane):
-        if not lane.drawn:
+        if not hasattr(lane, "script"):
             text, end = script
             text = text(spell(lane.prompt)) if callable(text) else text
             model = server.service.model

@@ -20,7 +20,7 @@ class Message:
     text: str
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
-    call_id: str = ""  # the call that a tool message answers
+    call_id: str = ""  # the call that it answers; on user text, one that is not there
     signature: str = ""  # given out with a reply's reasoning, and echoed by some clients
     origin: str = field(default="", compare=False)  # its name in the request, if not `messages[n]`
 

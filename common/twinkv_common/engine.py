@@ -44,7 +44,9 @@ class Row(NamedTuple):
     lane: int
     tokens: Sequence[int]
     sample: bool  # whether to draw the token that follows them
-    mask: bytes | None = None  # token t may be drawn if bit t % 8 of byte t // 8 is set
+    # One for each draw, or none. Token t may be drawn if bit t % 8 of byte t // 8 is set.
+    masks: Sequence[bytes] = ()
+    drafted: int = 0  # how many of the tokens, after a first one, are guesses
 
 
 class Sample(NamedTuple):
@@ -91,8 +93,24 @@ class Engine(Protocol):
         `prompt` and `reply` (not empty after a pause) feed the penalties and the count of draws.
         """
 
-    def step(self, rows: Sequence[Row]) -> list[Sample | None]:
-        """Append each row's tokens to its lane, within the room reserved. One result per row."""
+    def step(self, rows: Sequence[Row]) -> list[list[Sample]]:
+        """Append each row's tokens to its lane, within the room reserved, and return its draws.
+
+        A drafted row draws after each of its tokens, up to the first draw that differs from the
+        guess. A draw's noise does not depend on the draft, so neither does the reply.
+        """
+
+    def commit(self, kept: Mapping[int, int]) -> None:
+        """Must follow a step that had drafts: keep so many of each drafted lane's tokens.
+
+        Nothing is rewound. The recurrence runs again, from the state before the step.
+        """
+
+    def draft(self, pending: Mapping[int, int]) -> dict[int, list[int]]:
+        """The MTP head's guesses for each lane, to follow the token that it has yet to consume."""
+
+    def slide(self, source: int, ranges: Sequence[range], capacity: int) -> int:
+        """A new sequence of these ranges of `source`, with the keys turned to their new places."""
 
     def used_bytes(self) -> int:
         """What sequences and checkpoints take of the budget."""

@@ -15,6 +15,15 @@ _LINK_BYTES = 512  # a link's Python objects and index entries, roughly
 _Hidden = tuple[tuple[int, bytes], ...]  # (place in the chain, digest of an aside)
 
 
+class Setting(NamedTuple):
+    """What a conversation hands on to its next turn, besides tokens."""
+
+    space: str = ""  # as in `Prompt`
+    cut: frozenset[int] = frozenset()  # places in the chain that a shift has dropped
+    next_cut: frozenset[int] | None = None
+    epoch: int = 0  # how many engine failures came before
+
+
 @dataclass(frozen=True, eq=False)
 class Record:
     """A context after one reply. It stores only what it adds to the record that it continued."""
@@ -23,7 +32,7 @@ class Record:
     new_links: tuple[Link, ...]
     new_tokens: "array[int]"
     computed: int  # how many of all its tokens the model consumed; a cut reply's last is not one
-    epoch: int  # how many engine failures came before it
+    setting: Setting
 
     def lineage(self) -> Iterator["Record"]:
         record: Record | None = self
@@ -84,7 +93,7 @@ class Ledger:
         links: Sequence[Link],
         tokens: Sequence[int],
         computed: int,
-        epoch: int,
+        setting: Setting,
     ) -> None:
         """Record a context. `links` and `tokens` are whole, and start with those of `parent`."""
         old_links = parent.links() if parent else []
@@ -93,7 +102,9 @@ class Ledger:
         if old_links:
             # The context holds the reply as it was sampled, whatever the request left of it.
             new_links[0] = replace(old_links[-1], trailing=new_links[0].trailing)
-        record = Record(parent, tuple(new_links), array("i", tokens[old_tokens:]), computed, epoch)
+        record = Record(
+            parent, tuple(new_links), array("i", tokens[old_tokens:]), computed, setting
+        )
         with self._lock:
             # Ancestors stay younger than their heirs, so dropping the oldest always frees it.
             for ancestor in record.lineage():
@@ -140,7 +151,7 @@ def _choose(records: Sequence[Record], links: Sequence[Link]) -> Lookup:
     covering: dict[_Hidden, Record] = {}  # the newest record for each set of hidden things
     parts_at = 0
     for record in records:
-        compared = _compare(record.links(), links)
+        compared = _compare(record.links(), links, record.setting.cut)
         if isinstance(compared, int):
             parts_at = max(parts_at, compared)
         else:
@@ -161,10 +172,12 @@ def _choose(records: Sequence[Record], links: Sequence[Link]) -> Lookup:
     return Lookup(record, links[-1], links[hidden[0][0]] if hidden else None)
 
 
-def _compare(held: Sequence[Link], sent: Sequence[Link]) -> _Hidden | int:
+def _compare(held: Sequence[Link], sent: Sequence[Link], cut: frozenset[int]) -> _Hidden | int:
     """What a record holds beyond the request, or the first place where it fails to cover it."""
     hidden: list[tuple[int, bytes]] = []
     for place, (old, new) in enumerate(zip(held, sent, strict=True)):
+        if place in cut:
+            continue
         if old.verbatim and new.verbatim and old.verbatim != new.verbatim:
             return place
         # Spans that trail the last reply are part of the new turn.

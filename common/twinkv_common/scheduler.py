@@ -1,14 +1,13 @@
 """Continuous batching with chunked prefill. Only the thread that owns the device calls this."""
 
 from collections import deque
-from collections.abc import Set
-from dataclasses import dataclass, field
-from enum import Enum, auto
-from itertools import count
-from typing import Protocol
+from dataclasses import dataclass
+from itertools import count, takewhile
 
 from .engine import CacheFullError, Engine, Row, Sample, Sampling
+from .job import Finish, Job
 from .sizing import Limits
+from .speculation import Drafter
 from .tree import Lease, Mark, Match, PrefixTree, common_prefix
 
 # Agents ask for 32k-token replies and use 200, so room is reserved a little at a time.
@@ -17,45 +16,7 @@ _REPLY_MARGIN = 128
 _WORTH_SHARING = 16
 # One step in this many prefills the oldest request first, which shorter ones could starve.
 _FAIR_STEP = 4
-
-
-class Finish(Enum):
-    END_OF_TURN = auto()  # the last token sampled is a stop token
-    STOPPED = auto()  # by the listener
-    LENGTH = auto()
-    CANCELLED = auto()
-    FAILED = auto()
-
-
-class Listener(Protocol):
-    def prefilled(self, done: int, total: int) -> None: ...
-
-    def mask(self) -> bytes | None:
-        """Which tokens may come next, as in `Row`."""
-
-    def sampled(self, sample: Sample) -> bool:
-        """Take a token that is no stop token, and say whether to go on."""
-
-    def finished(self, finish: Finish) -> int:
-        """Called once. Returns how many of the sampled tokens belong to the reply."""
-
-
-@dataclass(eq=False)
-class Job:
-    prompt: list[int]
-    sampling: Sampling
-    max_tokens: int
-    listener: Listener
-    stop_tokens: Set[int] = frozenset()
-    marks: dict[int, Mark] = field(default_factory=dict)  # where to checkpoint
-    tenant: str = ""
-    lasting: bool = True  # False for a short one-off, whose state goes first
-    cancelled: bool = False  # any thread may set this
-    # The scheduler writes the rest.
-    reply: list[int] = field(default_factory=list)
-    match: Match | None = None  # what the cache offered when the job first ran
-    computed: int = 0  # how far it had come when it last paused
-    recomputed: int = 0  # tokens whose state was lost during pauses
+_IDLE_JOBS = 16
 
 
 @dataclass(eq=False)
@@ -66,6 +27,7 @@ class _Run:
     tokens: list[int]  # the prompt and the reply so far
     position: int  # how many of them the lane has consumed
     capacity: int
+    drafter: Drafter
 
     @property
     def pending(self) -> int:
@@ -77,6 +39,7 @@ class Scheduler:
         self._engine = engine
         self._limits = limits
         self._waiting: deque[Job] = deque()
+        self._idle: deque[Job] = deque(maxlen=_IDLE_JOBS)
         self._running: list[_Run] = []  # oldest first
         self._steps = count(1)
         self.tree = PrefixTree(engine, limits.checkpoint_tokens)
@@ -84,25 +47,31 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting or self._running)
+        return bool(self._waiting or self._running or self._idle)
 
     def submit(self, job: Job) -> None:
         """Queue a job whose prompt is not empty and is shorter than the context."""
-        self._waiting.append(job)
+        (self._idle if job.idle else self._waiting).append(job)
 
     def tick(self) -> None:
         """Run one engine step. If this raises, call `recover`."""
         for job in [job for job in self._waiting if job.cancelled]:
             self._waiting.remove(job)
             job.listener.finished(Finish.CANCELLED)
-        for run in [run for run in self._running if run.job.cancelled]:
-            self._finish(run, Finish.CANCELLED)
+        for run in list(self._running):
+            if run.job.cancelled:
+                self._finish(run, Finish.CANCELLED)
+            elif run.job.idle and self._waiting:
+                self._pause(run)
+        if self._idle and not self._waiting and not self._running:
+            self._waiting.append(self._idle.popleft())
         self._grow()
         self._admit()
-        if batch := self._batch():
-            samples = self._engine.step([row for _, row in batch])
-            for (run, row), sample in zip(batch, samples, strict=True):
-                self._absorb(run, row, sample)
+        # Rounding depends on a step's shape, so for the same bits each row goes alone.
+        runs = self._chunks()
+        for batch in [[run] for run in runs] if self._limits.deterministic else [runs]:
+            if batch:
+                self._step(batch)
 
     def recover(self) -> None:
         """After a failure no state can be trusted: fail what was running, and drop the cache."""
@@ -126,11 +95,16 @@ class Scheduler:
         for job in list(self._waiting):
             if len(self._running) == self._limits.lanes:
                 return
-            tokens = job.prompt + job.reply
-            match = self.tree.match(job.tenant, tokens)
-            if self._prefix_is_coming(job.tenant, tokens, match):
-                continue
+            prompt, tokens = job.prompt, job.prompt.tokens + job.reply
             try:
+                if slide := prompt.slide:
+                    prompt.slide = None
+                    room = self._room_for(job, len(tokens))
+                    fits = len(slide.tokens) + room <= self._limits.cache_tokens
+                    prompt.slide_failed = not (fits and self.tree.slide(slide, prompt.space, room))
+                match = Match(*map(self._reusable, self.tree.match(prompt.space, tokens)))
+                if self._prefix_is_coming(prompt.space, tokens, match):
+                    continue
                 if not self._start(job, tokens, match):
                     return  # no overtaking, or a large request would starve
             except Exception:
@@ -139,45 +113,47 @@ class Scheduler:
                 raise
             self._waiting.remove(job)
 
-    def _prefix_is_coming(self, tenant: str, tokens: list[int], match: Match) -> bool:
+    def _reusable(self, length: int) -> int:
+        """For the same bits, only whole chunks at fixed offsets are ever reused."""
+        return length - length % self._limits.chunk if self._limits.deterministic else length
+
+    def _prefix_is_coming(self, space: str, tokens: list[int], match: Match) -> bool:
         for run in self._running:
-            if run.job.tenant == tenant and not run.job.reply:
-                shared = min(common_prefix(run.tokens, tokens), len(tokens) - 1)
-                worth_it = shared in run.job.marks or shared - match.resumable >= _WORTH_SHARING
+            prompt = run.job.prompt
+            if prompt.space == space and run.position < len(prompt.tokens):
+                shared = self._reusable(min(common_prefix(prompt.tokens, tokens), len(tokens) - 1))
+                worth_it = shared in prompt.marks or shared - match.resumable >= _WORTH_SHARING
                 if shared > run.position and worth_it:
-                    run.job.marks[shared] = Mark.SHARED
+                    prompt.marks[shared] = Mark.SHARED
                     return True
         return False
 
     def _start(self, job: Job, tokens: list[int], match: Match) -> bool:
-        capacity = self._room_for(job, len(tokens))
+        prompt, capacity = job.prompt, self._room_for(job, len(tokens))
         # Evicting is in vain when the running requests leave too little.
         needed = capacity + sum(run.capacity for run in self._running)
         evict = needed <= self._limits.cache_tokens
-        lease = self.tree.lease(job.tenant, tokens[: match.resumable], capacity, evict)
+        lease = self.tree.lease(prompt.space, tokens[: match.resumable], capacity, evict)
         if not lease:
             if not self._running:
                 raise CacheFullError(f"an empty cache has no room for {capacity} tokens")
             return False
         lane = min(set(range(self._limits.lanes)) - {run.lane for run in self._running})
-        saved = lease.node.checkpoint
-        self._engine.start(
-            lane,
-            lease.sequence,
-            saved.handle if saved else None,
-            job.sampling,
-            job.prompt,
-            job.reply,
-        )
+        saved = lease.node.checkpoint.handle if lease.node.checkpoint else None
+        self._engine.start(lane, lease.sequence, saved, job.sampling, prompt.tokens, job.reply)
+        prompt.marks = {self._reusable(at): mark for at, mark in prompt.marks.items()}
         if match.shared - match.resumable >= _WORTH_SHARING:
-            job.marks[match.shared] = Mark.SHARED
+            prompt.marks[match.shared] = Mark.SHARED
         job.match = job.match or match
         job.recomputed += max(job.computed - match.resumable, 0)
-        self._running.append(_Run(job, lane, lease, tokens, match.resumable, capacity))
+        drafter = Drafter(self._limits)
+        self._running.append(_Run(job, lane, lease, tokens, match.resumable, capacity, drafter))
         return True
 
     def _room_for(self, job: Job, length: int) -> int:
-        return min(length + _REPLY_MARGIN, len(job.prompt) + job.max_tokens, self._limits.ctx)
+        most = min(len(job.prompt.tokens) + job.max_tokens, self._limits.ctx)
+        # A reply that paused would be computed again in other shapes, with other rounding.
+        return most if self._limits.deterministic else min(length + _REPLY_MARGIN, most)
 
     def _grow(self) -> None:
         """Reserve more for the replies that have used their margin. The newest yield first."""
@@ -191,56 +167,123 @@ class Scheduler:
 
     def _pause(self, run: _Run) -> None:
         self._running.remove(run)
-        self._waiting.appendleft(run.job)
+        (self._idle if run.job.idle else self._waiting).appendleft(run.job)
         run.job.computed = run.position
         self._park(run, run.position)
 
-    def _batch(self) -> list[tuple[_Run, Row]]:
+    def _chunks(self) -> list[tuple[_Run, int]]:
         """Every decode, and one chunk of prefill. A short turn goes before a long one."""
-        batch = []
+        chunks = []
         budget = self._limits.chunk
         fair = next(self._steps) % _FAIR_STEP == 0
         for run in sorted(self._running, key=lambda run: 0 if fair else run.pending):
-            end = run.position + (1 if run.pending == 1 else min(run.pending, budget))
+            size = 1 if run.pending == 1 else min(run.pending, self._reusable(budget))
             if self._limits.recurrent:
-                end = min([end, *(mark for mark in run.job.marks if mark > run.position)])
-            if end > run.position:
-                budget -= 0 if run.pending == 1 else end - run.position
-                last = end == len(run.tokens)
-                mask = run.job.listener.mask() if last else None
-                row = Row(run.lane, run.tokens[run.position : end], last, mask)
-                batch.append((run, row))
-        return batch
+                size = min(
+                    [size, *(at - run.position for at in run.job.prompt.marks if at > run.position)]
+                )
+            if size:
+                budget -= 0 if run.pending == 1 else size
+                chunks.append((run, size))
+        return chunks
 
-    def _absorb(self, run: _Run, row: Row, sample: Sample | None) -> None:
-        job = run.job
-        run.position += len(row.tokens)
+    def _step(self, batch: list[tuple[_Run, int]]) -> None:
+        drafts, rows = self._drafts([run for run, _ in batch]), []
+        for run, size in batch:
+            tokens = run.tokens[run.position : run.position + size]
+            draft, last = drafts.get(run.lane, []), size == run.pending
+            if masks := (run.job.listener.masks(draft) if last else ()):
+                draft = draft[: len(masks) - 1]
+            rows.append(Row(run.lane, tokens + draft, last, masks, len(draft)))
+        results = zip((run for run, _ in batch), rows, self._engine.step(rows), strict=True)
+        ends, kept = [], {}
+        for run, row, samples in results:
+            before = run.position
+            ends.append((run, self._absorb(run, row, samples)))
+            if row.drafted:
+                kept[run.lane] = run.position - before
+        if kept:
+            self._engine.commit(kept)
+        for run, finish in ends:
+            self._publish(run)
+            if finish:
+                self._finish(run, finish)
+            elif len(run.tokens) >= self._limits.ctx:
+                self._shift(run)
+
+    def _drafts(self, runs: list[_Run]) -> dict[int, list[int]]:
+        most = self._limits.draft
+        runs = [
+            r
+            for r in runs
+            if r.drafter.ready
+            and r.pending == 1
+            and r.job.reply
+            and len(r.tokens) + most < r.capacity
+        ]
+        if runs and self._limits.drafts_from_head:
+            drafts = self._engine.draft({run.lane: run.tokens[-1] for run in runs})
+        else:
+            drafts = {run.lane: run.drafter.from_context(run.tokens) for run in runs}
+        return {run.lane: _until_stop(drafts[run.lane], run.job) for run in runs}
+
+    def _absorb(self, run: _Run, row: Row, samples: list[Sample]) -> Finish | None:
+        job, finish, taken = run.job, None, 0
+        run.position += len(row.tokens) - row.drafted
         if not job.reply:
-            self.tree.advance(run.lease, run.tokens[: run.position])
-            if self._limits.recurrent and run.position in job.marks:
-                self.tree.checkpoint(run.lease, run.lane, job.marks[run.position])
-            job.listener.prefilled(run.position, len(job.prompt))
-        if sample is None:
-            return
-        job.reply.append(sample.token)
-        run.tokens.append(sample.token)
-        if sample.token in job.stop_tokens:
-            self._finish(run, Finish.END_OF_TURN)
-        elif not job.listener.sampled(sample):
-            self._finish(run, Finish.STOPPED)
-        elif len(job.reply) >= job.max_tokens or len(run.tokens) >= self._limits.ctx:
+            job.listener.prefilled(run.position, len(job.prompt.tokens))
+        for sample in samples:
+            taken += 1
+            job.reply.append(sample.token)
+            run.tokens.append(sample.token)
+            if sample.token in job.stop_tokens:
+                finish = Finish.END_OF_TURN
+            elif not job.listener.sampled(sample):
+                finish = Finish.STOPPED
+            elif len(job.reply) >= job.max_tokens:
+                finish = Finish.LENGTH
+            if finish:
+                break
+        accepted = max(taken - 1, 0)  # each sample but the last is a drafted token, consumed
+        run.position += accepted
+        run.drafter.observe(row.drafted, accepted)
+        job.drafted += row.drafted
+        job.accepted += accepted
+        return finish
+
+    def _publish(self, run: _Run) -> None:
+        prompt = run.job.prompt
+        if run.position <= len(prompt.tokens):
+            self.tree.advance(run.lease, run.tokens[: self._reusable(run.position)])
+            if self._limits.recurrent and run.position in prompt.marks:
+                self.tree.checkpoint(run.lease, run.lane, prompt.marks[run.position])
+
+    def _shift(self, run: _Run) -> None:
+        """The reply has filled the context. It queues again behind a shorter prompt, or ends."""
+        job = run.job
+        if not (prompt := job.listener.shifted()):
             self._finish(run, Finish.LENGTH)
+            return
+        self._park(run, run.position)
+        self._running.remove(run)
+        job.prompt, job.computed = prompt, len(prompt.tokens) + len(job.reply) - 1
+        self._waiting.appendleft(job)
 
     def _finish(self, run: _Run, finish: Finish) -> None:
+        kept = run.job.listener.finished(finish)  # if this raises, `recover` fails the job
         self._running.remove(run)
-        kept = run.job.listener.finished(finish)
-        self._park(run, min(run.position, len(run.job.prompt) + kept))
+        self._park(run, min(run.position, len(run.job.prompt.tokens) + kept))
 
     def _park(self, run: _Run, length: int) -> None:
         """Leave the first `length` tokens of a run in the cache."""
-        self.tree.advance(run.lease, run.tokens[:length])
+        if not self._limits.deterministic:  # else just the chunks that it published
+            self.tree.advance(run.lease, run.tokens[:length])
         # A state that ran past the reply, as it does at a stop string, is of no use.
         if self._limits.recurrent and run.lease.node.end == run.position:
             self._engine.trim(run.lease.sequence, run.position)
             self.tree.checkpoint(run.lease, run.lane, Mark.REPLY)
-        self.tree.close(run.lease, run.job.lasting)
+        self.tree.close(run.lease, run.job.prompt.lasting)
+
+
+def _until_stop(draft: list[int], job: Job) -> list[int]:
+    return list(takewhile(lambda token: token not in job.stop_tokens, draft))

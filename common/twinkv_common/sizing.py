@@ -7,6 +7,7 @@ from .errors import StartupError
 from .spec import ModelSpec
 
 Dtype = Literal["bfloat16", "float32"]
+Speculate = Literal["auto", "off", "ngram", "mtp"]
 
 ROOM_STEP = 256  # no engine rounds the room for a whole context up by more than this many tokens
 _CPU_CACHE = 2 << 30
@@ -29,6 +30,11 @@ class Limits:
     cache_bytes: int
     cache_tokens: int
     checkpoint_tokens: int  # what a checkpoint costs, in tokens of KV
+    draft: int = 0  # the most tokens guessed in one step
+    drafts_from_head: bool = False  # else from the context
+    break_even: int = 0  # a draft with fewer accepted tokens makes drafting rest
+    deterministic: bool = False
+    slides: bool = False  # whether `Engine.slide` will be called
 
     @property
     def recurrent(self) -> bool:
@@ -42,6 +48,8 @@ def size_for(
     dtype: Dtype | None = None,
     ctx: int | None = None,
     cache_bytes: int | None = None,
+    speculate: Speculate = "off",
+    deterministic: bool = False,
 ) -> Limits:
     """Fill in what the user left open. A lone request of any legal length fits the result."""
     if ctx and ctx > spec.max_positions:
@@ -80,8 +88,22 @@ def size_for(
         )
     ctx = ctx or min(spec.max_positions, fits)
     chunk = min({"cpu": 256, "metal": 512, "cuda": 2048}[device.kind], round_up(ctx, ROOM_STEP))
+    # Chunks are also the unit of reuse there, so they are smaller.
+    chunk //= 4 if deterministic else 1
+    drafts = speculate in ("ngram", "mtp") or (speculate == "auto" and not deterministic)
     return Limits(
-        ctx, lanes, chunk, dtype, cache_bytes, cache_bytes // per_token, -(-checkpoint // per_token)
+        ctx,
+        lanes,
+        chunk,
+        dtype,
+        cache_bytes,
+        cache_tokens=cache_bytes // per_token,
+        checkpoint_tokens=-(-checkpoint // per_token),
+        draft=(3 if spec.mtp else 7) * drafts,
+        drafts_from_head=spec.mtp,
+        # Checking a draft costs a GPU about one step, and a CPU two or three.
+        break_even=(2 if device.kind == "cpu" else 1) * (speculate == "auto"),
+        deterministic=deterministic,
     )
 
 

@@ -47,6 +47,7 @@ class ModelSpec:
     mlp_bias: bool
     rope: Rope
     delta: DeltaNet | None
+    mtp: bool = False  # whether the MTP head is loaded: one more attention layer, and one vector
 
     @staticmethod
     def from_config(config: Mapping[str, Any]) -> "ModelSpec":
@@ -62,9 +63,13 @@ class ModelSpec:
         except (TypeError, ValueError, ArithmeticError) as error:
             raise StartupError(f"config.json has a bad value ({error}): correct it") from error
 
+    @property
+    def kv_layers(self) -> int:
+        return self.recurrent_layers.count(False) + self.mtp
+
     def token_bytes(self, itemsize: int) -> int:
         """The KV of one token."""
-        return self.recurrent_layers.count(False) * 2 * self.kv_heads * self.head_dim * itemsize
+        return self.kv_layers * 2 * self.kv_heads * self.head_dim * itemsize
 
     def checkpoint_bytes(self, itemsize: int) -> int:
         """One recurrent state: float32 matrices, and the convolution's last inputs."""
@@ -73,7 +78,7 @@ class ModelSpec:
         layer = (
             d.value_heads * d.key_dim * d.value_dim * 4 + (d.kernel - 1) * d.conv_width * itemsize
         )
-        return self.recurrent_layers.count(True) * layer
+        return self.recurrent_layers.count(True) * layer + self.mtp * self.width * 4
 
     def weight_bytes(self, itemsize: int) -> int:
         return sum(map(math.prod, self.tensor_shapes().values())) * itemsize
@@ -85,6 +90,11 @@ class ModelSpec:
             shapes["lm_head.weight"] = (self.vocab, self.width)
         for n, recurrent in enumerate(self.recurrent_layers):
             shapes |= {f"layers.{n}.{k}": v for k, v in self._layer_shapes(recurrent).items()}
+        if self.mtp:
+            norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+            shapes |= {f"mtp.{name}.weight": (self.width,) for name in norms}
+            shapes["mtp.fc.weight"] = (self.width, 2 * self.width)
+            shapes |= {f"mtp.layers.0.{k}": v for k, v in self._layer_shapes(False).items()}
         return shapes
 
     def _layer_shapes(self, recurrent: bool) -> dict[str, tuple[int, ...]]:

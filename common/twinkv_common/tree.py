@@ -71,6 +71,12 @@ class Match(NamedTuple):
     resumable: int  # of those, how many need no computing
 
 
+class Slide(NamedTuple):
+    space: str
+    tokens: list[int]  # a context that may be cached there
+    ranges: list[range]  # the parts of it to keep
+
+
 def common_prefix(a: list[int], b: list[int]) -> int:
     # Bisect with slice comparisons, which run at C speed.
     low, high = 0, min(len(a), len(b))
@@ -84,7 +90,7 @@ def common_prefix(a: list[int], b: list[int]) -> int:
 
 
 class PrefixTree:
-    """One radix tree per tenant, all under the engine's byte budget."""
+    """One radix tree per space (see `Prompt`), all under the engine's byte budget."""
 
     def __init__(self, engine: Engine, checkpoint_tokens: int) -> None:
         self._engine = engine
@@ -93,17 +99,17 @@ class PrefixTree:
         self._roots: dict[str, Node] = {}
         self._clock = count(1)
 
-    def match(self, tenant: str, tokens: list[int]) -> Match:
+    def match(self, space: str, tokens: list[int]) -> Match:
         """Changes nothing. The last token is never resumable: its logits are needed."""
-        node, shared = _descend(self._root(tenant), tokens[:-1])
+        node, shared = _descend(self._root(space), tokens[:-1])
         if not self._recurrent:
             return Match(shared, shared)
         ends = (n.end for n in node.lineage() if n.checkpoint and n.end <= shared)
         return Match(shared, next(ends, 0))
 
-    def lease(self, tenant: str, prefix: list[int], capacity: int, evict: bool) -> Lease | None:
+    def lease(self, space: str, prefix: list[int], capacity: int, evict: bool) -> Lease | None:
         """A sequence holding a resumable prefix, with room to grow; None if there is no room."""
-        node = _split(*_descend(self._root(tenant), prefix))
+        node = _split(*_descend(self._root(space), prefix))
         sequence = self._with_room(lambda: self._take_or_fork(node, capacity), node, evict)
         if sequence is None:
             return None
@@ -114,6 +120,23 @@ class PrefixTree:
                 node.checkpoint.mark, node.checkpoint.superseded = Mark.SHARED, False
         node.leases.append(Lease(node, sequence, node.end))
         return node.leases[-1]
+
+    def slide(self, slide: Slide, space: str, capacity: int) -> bool:
+        """Start a new tree with what is cached of the slide's ranges, if there is room."""
+        node = _split(*_descend(self._root(slide.space), slide.tokens))
+        ranges = [range(r.start, min(r.stop, node.end)) for r in slide.ranges]
+        tokens = [token for r in ranges for token in slide.tokens[r.start : r.stop]]
+        if not tokens:
+            return False
+        sequence = self._with_room(
+            lambda: self._engine.slide(_source(node), list(filter(None, ranges)), capacity), node
+        )
+        if sequence is not None:
+            self._roots = {key: r for key, r in self._roots.items() if r.children or r.leases}
+            root = self._root(space)
+            root.children[tokens[0]] = Node(root, tokens, len(tokens), sequence=sequence)
+            self._touch(root.children[tokens[0]], lasting=True)
+        return sequence is not None
 
     def grow(self, lease: Lease, capacity: int) -> bool:
         def reserve() -> int:
@@ -197,8 +220,8 @@ class PrefixTree:
             stack += node.children.values()
             yield node
 
-    def _root(self, tenant: str) -> Node:
-        return self._roots.setdefault(tenant, Node(None, [], 0))
+    def _root(self, space: str) -> Node:
+        return self._roots.setdefault(space, Node(None, [], 0))
 
     def _touch(self, node: Node, lasting: bool = False) -> None:
         now = next(self._clock)
@@ -221,11 +244,7 @@ class PrefixTree:
             self._engine.reserve(sequence, capacity)
             node.sequence = None
             return sequence
-        below = node
-        while below.sequence is None and not below.leases:
-            below = next(iter(below.children.values()))
-        source = below.leases[0].sequence if below.sequence is None else below.sequence
-        return self._engine.open(source, node.end, capacity)
+        return self._engine.open(_source(node), node.end, capacity)
 
     def _bequeath(self, sequence: int, node: Node) -> Node | None:
         """Hand a sequence to the deepest node on this path that needs one, or release it."""
@@ -237,6 +256,13 @@ class PrefixTree:
             node = _detach(node)  # KV past the last checkpoint can never be resumed
         self._engine.release(sequence)
         return None
+
+
+def _source(node: Node) -> int:
+    """A sequence that has the KV of the node's path."""
+    while node.sequence is None and not node.leases:
+        node = next(iter(node.children.values()))
+    return node.leases[0].sequence if node.sequence is None else node.sequence
 
 
 def _holds_something(node: Node) -> bool:

@@ -29,7 +29,14 @@ class Slots(NamedTuple):
     window: Array  # [lanes, kernel - 1, conv_width], as bits
 
 
-Cache = list[KvPool | Slots]  # one per layer
+class Carry(NamedTuple):
+    """Each lane's last hidden vector, which the MTP head pairs with the next token."""
+
+    hidden: Array  # [lanes, width], float32
+
+
+Live = Slots | Carry
+Cache = list[KvPool | Live]  # one per layer; with an MTP head, then its pool and its carry
 
 
 def to_bits(x: Array, like: Array) -> Array:
@@ -43,7 +50,7 @@ def from_bits(bits: Array) -> Array:
 def empty_cache(spec: ModelSpec, pages: int, lanes: int, itemsize: int) -> Cache:
     bits = jnp.uint32 if itemsize == 4 else jnp.uint16
 
-    def layer(recurrent: bool) -> KvPool | Slots:
+    def layer(recurrent: bool) -> KvPool | Live:
         if recurrent and (d := spec.delta):
             return Slots(
                 jnp.zeros((lanes, d.value_heads, d.key_dim, d.value_dim), jnp.float32),
@@ -52,7 +59,8 @@ def empty_cache(spec: ModelSpec, pages: int, lanes: int, itemsize: int) -> Cache
         shape = (pages, PAGE, spec.kv_heads, spec.head_dim)
         return KvPool(jnp.zeros(shape, bits), jnp.zeros(shape, bits))
 
-    return [layer(recurrent) for recurrent in spec.recurrent_layers]
+    head = [layer(False), Carry(jnp.zeros((lanes, spec.width), jnp.float32))] if spec.mtp else []
+    return [*map(layer, spec.recurrent_layers), *head]
 
 
 @partial(jax.jit, donate_argnames="pools")
@@ -61,7 +69,7 @@ def copy_page(pools: list[KvPool], source: Array, target: Array) -> list[KvPool]
 
 
 @partial(jax.jit, donate_argnames="pools")
-def save_lane(pools: list[KvPool], slots: list[Slots], lane: Array, pages: Array) -> list[KvPool]:
+def save_lane(pools: list[KvPool], slots: list[Live], lane: Array, pages: Array) -> list[KvPool]:
     like = pools[0].keys
     flat = jnp.concatenate([part[lane].reshape(-1).view(like.dtype) for s in slots for part in s])
     shape = (len(pools), 2, len(pages), *like.shape[1:])
@@ -73,7 +81,7 @@ def save_lane(pools: list[KvPool], slots: list[Slots], lane: Array, pages: Array
 
 
 @partial(jax.jit, donate_argnames="slots")
-def restore_lane(pools: list[KvPool], slots: list[Slots], lane: Array, pages: Array) -> list[Slots]:
+def restore_lane(pools: list[KvPool], slots: list[Live], lane: Array, pages: Array) -> list[Live]:
     flat = jnp.concatenate([part[pages].reshape(-1) for pool in pools for part in pool])
     offset = 0
 
@@ -82,9 +90,9 @@ def restore_lane(pools: list[KvPool], slots: list[Slots], lane: Array, pages: Ar
         start, offset = offset, offset + part[0].nbytes // flat.dtype.itemsize
         return part.at[lane].set(flat[start:offset].view(part.dtype).reshape(part.shape[1:]))
 
-    return [Slots(*map(fill, layer)) for layer in slots]
+    return [type(layer)(*map(fill, layer)) for layer in slots]
 
 
 @partial(jax.jit, donate_argnames="slots")
-def clear_lane(slots: list[Slots], lane: Array) -> list[Slots]:
-    return [Slots(*(part.at[lane].set(0) for part in layer)) for layer in slots]
+def clear_lane(slots: list[Live], lane: Array) -> list[Live]:
+    return [type(layer)(*(part.at[lane].set(0) for part in layer)) for layer in slots]

@@ -1,9 +1,10 @@
 """The `Engine` protocol over a page pool: bookkeeping on the host, fixed shapes on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,12 +13,14 @@ from twinkv_common.engine import CacheFullError, Row, Sample, Sampling
 from twinkv_common.sizing import Limits, round_up
 from twinkv_common.spec import ModelSpec
 
-from . import cache, model, sampling
-from .cache import PAGE, KvPool, Slots
+from . import cache, model, mtp
+from .cache import PAGE, KvPool, Live, Slots
 from .pages import PageAllocator
+from .sampling import Sampler
 from .weights import load_weights
 
 _SMALLEST_CHUNK = 16
+_MOVED_AT_ONCE = 1024
 
 
 @dataclass
@@ -31,9 +34,16 @@ class _Held:
 @dataclass
 class _Lane:
     sequence: _Held
-    settings: Sampling
-    sampler: sampling.SamplerState
-    drawn: int
+    sampler: Sampler
+
+
+class _Tentative(NamedTuple):
+    """A step with drafts, until it is committed."""
+
+    rows: Sequence[Row]
+    batch: model.Batch
+    inputs: list[list[model.Recurrence]]  # for each group of layers
+    hidden: jax.Array
 
 
 class JaxEngine:
@@ -47,10 +57,11 @@ class JaxEngine:
         self._block = min(
             256 if jax.default_backend() == "cpu" else 4096, round_up(limits.ctx, PAGE)
         )
-        self._group = next(n for n in (4, 3, 2, 1) if len(spec.recurrent_layers) % n == 0)
-        self._batch_sizes = _doublings(1, limits.lanes)
+        depth = len(spec.recurrent_layers)
+        size = next(n for n in (4, 3, 2, 1) if depth % n == 0)
+        self._groups = [slice(first, first + size) for first in range(0, depth, size)]
+        self._batch_sizes = _doublings(1, 1 if limits.deterministic else limits.lanes)
         self._chunk_sizes = _doublings(_SMALLEST_CHUNK, limits.chunk)
-        self._any_token = np.full(-(-spec.vocab // 8), 255, np.uint8)
         self._handles = count()
         self.copied_tokens = 0  # KV copied so far
         self.reset()
@@ -59,19 +70,35 @@ class JaxEngine:
         pages = self._limits.cache_bytes // self._page_bytes
         self._held: dict[int, _Held] = {}
         self._lanes: dict[int, _Lane] = {}
+        self._tentative: _Tentative | None = None
         self._allocator = PageAllocator(pages)
         self._cache: cache.Cache = []  # free the old pool before making the new one
         self._cache = cache.empty_cache(self._spec, pages, self._limits.lanes, self._itemsize)
 
     def warm_up(self) -> None:
         """Compile every program that a request can need."""
-        sequence = self.open(None, 0, 2)
+        sequence = self.open(None, 0, 2 + self._limits.draft)
         settings = Sampling(logprobs=1)
         self.start(0, sequence, None, settings, [], [])
         for shape in [(n, 1) for n in self._batch_sizes] + [(1, n) for n in self._chunk_sizes]:
             self._held[sequence].length = 0
             self._run([Row(0, [0], True)], *shape)
+        for size in self._batch_sizes if self._limits.draft else ():
+            self._held[sequence].length = 0
+            if self._spec.mtp:
+                self._guess([Row(0, [0], False)], size)
+            self._run([Row(0, [0, 0], True, drafted=1)], size, 1 + self._limits.draft)
+            self.commit({0: 1})
         self._held[sequence].length = 1
+        if self._limits.slides:
+            self._put(
+                model.move_tokens(
+                    self._spec,
+                    self._pools(),
+                    *np.zeros((2, 2, _MOVED_AT_ONCE), np.int32),
+                    np.zeros(_MOVED_AT_ONCE, np.int32),
+                )
+            )
         self.open(sequence, 1, 2)
         if self._checkpoint_pages:
             self.start(0, sequence, self.checkpoint(0), settings, [], [])
@@ -111,7 +138,7 @@ class JaxEngine:
     def checkpoint(self, lane: int) -> int:
         pages = self._allocator.take(self._checkpoint_pages)
         self._put(
-            cache.save_lane(self._pools(), self._slots(), np.int32(lane), np.array(pages, np.int32))
+            cache.save_lane(self._pools(), self._live(), np.int32(lane), np.array(pages, np.int32))
         )
         return self._keep(_Held(pages))
 
@@ -129,43 +156,112 @@ class JaxEngine:
     ) -> None:
         if checkpoint is not None:
             pages = np.array(self._held[checkpoint].pages, np.int32)
-            self._put(cache.restore_lane(self._pools(), self._slots(), np.int32(lane), pages))
+            self._put(cache.restore_lane(self._pools(), self._live(), np.int32(lane), pages))
         elif self._checkpoint_pages:
-            self._put(cache.clear_lane(self._slots(), np.int32(lane)))
-        sampler = sampling.sampler_state(settings, self._spec.vocab, prompt, reply)
-        self._lanes[lane] = _Lane(self._held[sequence], settings, sampler, len(reply))
+            self._put(cache.clear_lane(self._live(), np.int32(lane)))
+        sampler = Sampler(settings, self._spec.vocab, prompt, reply)
+        self._lanes[lane] = _Lane(self._held[sequence], sampler)
 
-    def step(self, rows: Sequence[Row]) -> list[Sample | None]:
-        samples: dict[int, Sample] = {}
-        if singles := [row for row in rows if len(row.tokens) == 1]:
-            samples |= self._run(singles, _bucket(self._batch_sizes, len(singles)), 1)
+    def step(self, rows: Sequence[Row]) -> list[list[Sample]]:
+        samples: dict[int, list[Sample]] = {}
+        if decodes := [row for row in rows if len(row.tokens) - row.drafted == 1]:
+            width = 1 + self._limits.draft * any(row.drafted for row in decodes)
+            samples |= self._run(decodes, _bucket(self._batch_sizes, len(decodes)), width)
         for row in rows:
-            if len(row.tokens) > 1:
+            if len(row.tokens) - row.drafted > 1:
                 samples |= self._run([row], 1, _bucket(self._chunk_sizes, len(row.tokens)))
-        # A failure must surface in the step that caused it, before its state is published.
-        jax.block_until_ready(self._cache[-1])  # type: ignore[no-untyped-call]
-        return [samples.get(row.lane) for row in rows]
+        self._wait()
+        return [samples.get(row.lane, []) for row in rows]
+
+    def commit(self, kept: Mapping[int, int]) -> None:
+        assert self._tentative
+        (rows, batch, inputs, hidden), self._tentative = self._tentative, None
+        counts = np.zeros(len(batch.counts), np.int32)
+        counts[: len(rows)] = [kept.get(row.lane, 1) for row in rows]
+        batch = batch._replace(counts=jax.device_put(counts))
+        for group, recorded in zip(self._groups, inputs, strict=True):
+            if recorded:
+                at = [
+                    n for n in range(group.start, group.stop) if isinstance(self._cache[n], Slots)
+                ]
+                layers, slots = [self._weights.layers[n] for n in at], [self._cache[n] for n in at]
+                for n, after in zip(
+                    at, model.replay(self._spec, layers, slots, recorded, batch), strict=True
+                ):
+                    self._cache[n] = after
+        self._advance(rows, counts.tolist(), batch, hidden)
+        self._wait()
+
+    def draft(self, pending: Mapping[int, int]) -> dict[int, list[int]]:
+        rows = [Row(lane, [token], False) for lane, token in pending.items()]
+        return dict(
+            zip(pending, self._guess(rows, _bucket(self._batch_sizes, len(rows))), strict=False)
+        )
+
+    def slide(self, source: int, ranges: Sequence[range], capacity: int) -> int:
+        unmoved = len(ranges[0]) if ranges[0].start == 0 else 0
+        handle = self.open(source, unmoved, capacity)
+        old, new = self._held[source], self._held[handle]
+        places = np.concatenate([np.array(r, np.int32) for r in ranges])
+        for first in range(unmoved, len(places), _MOVED_AT_ONCE):
+            # Padding repeats the last token's move.
+            after = np.minimum(
+                np.arange(first, first + _MOVED_AT_ONCE, dtype=np.int32), len(places) - 1
+            )
+            before = places[after]
+            slots = (
+                np.stack([np.array(held.pages, np.int32)[at // PAGE], at % PAGE])
+                for held, at in ((old, before), (new, after))
+            )
+            self._put(model.move_tokens(self._spec, self._pools(), *slots, after - before))
+        new.length = len(places)
+        self.copied_tokens += len(places) - unmoved
+        return handle
 
     def used_bytes(self) -> int:
         return self._allocator.used * self._page_bytes
 
-    def _run(self, rows: Sequence[Row], size: int, width: int) -> dict[int, Sample]:
+    def _wait(self) -> None:
+        """A failure must surface in the call that caused it, before its state is published."""
+        jax.block_until_ready(self._cache[-2:])  # type: ignore[no-untyped-call]
+
+    def _run(self, rows: Sequence[Row], size: int, width: int) -> dict[int, list[Sample]]:
         tokens, batch = self._pack(rows, size, width)
-        w = self._weights
-        x = model.embed(w.embedding, tokens)
-        for first in range(0, len(w.layers), self._group):
-            group = slice(first, first + self._group)
-            x, self._cache[group] = model.run_layers(
-                self._spec, self._block, w.layers[group], self._cache[group], x, batch
+        w, tentative, inputs = self._weights, any(row.drafted for row in rows), []
+        x = hidden = model.embed(w.embedding, tokens)
+        for group in self._groups:
+            x, self._cache[group], recorded = model.run_layers(
+                self._spec, self._block, tentative, w.layers[group], self._cache[group], x, batch
             )
-        for row in rows:
-            self._lanes[row.lane].sequence.length += len(row.tokens)
+            inputs.append(recorded)
+        if self._spec.mtp:
+            self._cache[-2], hidden = mtp.follow(
+                self._spec, self._block, w._replace(layers=[]), *self._cache[-2:], tokens, x, batch
+            )
+        if tentative:
+            self._tentative = _Tentative(rows, batch, inputs, hidden)
+        else:
+            self._advance(rows, [len(row.tokens) for row in rows], batch, hidden)
         if not any(row.sample for row in rows):
             return {}
-        if width > 1:
+        if width > 1 and not tentative:
             x = model.last_hidden(x, batch.counts)
-        logits = model.project(self._spec.norm_eps, w.norm, w.head, x)
-        return self._sample([(row, logits[n]) for n, row in enumerate(rows) if row.sample])
+        return self._sample(rows, model.project(self._spec.norm_eps, w.norm, w.head, x), x.shape[1])
+
+    def _advance(
+        self, rows: Sequence[Row], counts: list[int], batch: model.Batch, hidden: jax.Array
+    ) -> None:
+        for row, consumed in zip(rows, counts, strict=False):
+            self._lanes[row.lane].sequence.length += consumed
+        if self._spec.mtp:
+            self._cache[-1] = mtp.carry_on(self._cache[-1], hidden, batch)
+
+    def _guess(self, rows: Sequence[Row], size: int) -> list[list[int]]:
+        w, inputs = self._weights._replace(layers=[]), self._pack(rows, size, 1)
+        self._cache[-2], guesses = mtp.guess(
+            self._spec, self._block, self._limits.draft, w, *self._cache[-2:], *inputs
+        )
+        return list(guesses.tolist())
 
     def _pack(self, rows: Sequence[Row], size: int, width: int) -> tuple[jax.Array, model.Batch]:
         tokens = np.zeros((size, width), np.int32)
@@ -182,28 +278,24 @@ class JaxEngine:
         on_device = jax.device_put([tokens, lanes, starts, counts, table])
         return on_device[0], model.Batch(*on_device[1:])
 
-    def _sample(self, wanted: list[tuple[Row, jax.Array]]) -> dict[int, Sample]:
-        pending = {}
-        for (number, _, _, mask), logits in wanted:
-            lane = self._lanes[number]
-            key = np.array(lane.settings.noise_key(lane.drawn), np.uint32)
-            allowed = (
-                self._any_token
-                if mask is None
-                else np.frombuffer(mask, np.uint8, len(self._any_token))
-            )
-            token, lane.sampler = sampling.draw(logits, lane.sampler, key, allowed)
-            lane.drawn += 1
-            scores = None if lane.settings.logprobs is None else sampling.logprobs(logits, token)
-            pending[number] = token, scores, logits if lane.settings.keep_logits else None
-        samples = {}
-        for number, (token, scores, logits) in jax.device_get(pending).items():
-            sample = Sample(int(token), logits=() if logits is None else logits.tolist())
-            if scores:
-                best = list(zip(scores[2].tolist(), scores[1].tolist(), strict=True))
-                shown = best[: self._lanes[number].settings.logprobs]
-                sample = sample._replace(logprob=float(scores[0]), alternatives=shown)
-            samples[number] = sample
+    def _sample(
+        self, rows: Sequence[Row], logits: jax.Array, width: int
+    ) -> dict[int, list[Sample]]:
+        """Draw in rounds, as each draw changes the penalties of the next."""
+        samples: dict[int, list[Sample]] = {row.lane: [] for row in rows}
+        going = {n: row for n, row in enumerate(rows) if row.sample}
+        for turn in range(width):
+            drawn = {
+                n: self._lanes[row.lane].sampler.draw(
+                    logits[n * width + turn], row.masks[turn] if row.masks else None
+                )
+                for n, row in going.items()
+            }
+            for n, arrays in jax.device_get(drawn).items():
+                row = going[n]
+                samples[row.lane].append(sample := self._lanes[row.lane].sampler.finish(*arrays))
+                if turn == row.drafted or sample.token != row.tokens[turn + 1]:
+                    del going[n]
         return samples
 
     def _keep(self, held: _Held) -> int:
@@ -214,13 +306,15 @@ class JaxEngine:
     def _pools(self) -> list[KvPool]:
         return [layer for layer in self._cache if isinstance(layer, KvPool)]
 
-    def _slots(self) -> list[Slots]:
-        return [layer for layer in self._cache if isinstance(layer, Slots)]
+    def _live(self) -> list[Live]:
+        return [layer for layer in self._cache if not isinstance(layer, KvPool)]
 
-    def _put(self, layers: Sequence[KvPool | Slots]) -> None:
-        """Replace the layers of one kind, whose old arrays were donated."""
-        kind, new = type(layers[0]), iter(layers)
-        self._cache = [next(new) if isinstance(old, kind) else old for old in self._cache]
+    def _put(self, layers: Sequence[KvPool | Live]) -> None:
+        """Replace the pools, or else the live states, whose old arrays were donated."""
+        pools, new = isinstance(layers[0], KvPool), iter(layers)
+        self._cache = [
+            next(new) if isinstance(old, KvPool) == pools else old for old in self._cache
+        ]
 
 
 def _pages_for(tokens: int) -> int:

@@ -28,27 +28,95 @@ def embed(embedding: Array, tokens: Array) -> Array:
     return embedding[tokens].astype(jnp.float32)
 
 
-@partial(jax.jit, static_argnames=("spec", "block"), donate_argnames="cache")
+class Recurrence(NamedTuple):
+    """A delta layer's inputs for some tokens: all that it takes to run them again."""
+
+    qkv: Array  # as bits
+    a: Array
+    b: Array
+
+
+@partial(jax.jit, static_argnames=("spec", "block", "tentative"), donate_argnames="cache")
 def run_layers(
-    spec: ModelSpec, block: int, layers: list[Tensors], cache: Cache, x: Array, batch: Batch
-) -> tuple[Array, Cache]:
-    """A few consecutive layers. All such groups of a model share one compiled program."""
+    spec: ModelSpec,
+    block: int,
+    tentative: bool,
+    layers: list[Tensors],
+    cache: Cache,
+    x: Array,
+    batch: Batch,
+) -> tuple[Array, Cache, list[Recurrence]]:
+    """A few consecutive layers. All such groups of a model share one compiled program.
+
+    If `tentative`, recurrent states stay as they were, and their inputs are returned for `replay`.
+    """
     updated: Cache = []
+    inputs = []
     for w, held in zip(layers, cache, strict=True):
-        normed = _norm(x, w["input_layernorm.weight"], spec.norm_eps)
-        if isinstance(held, Slots):
-            with jax.named_scope("delta_net"):
-                mixed, held = _delta_net(spec, w, held, normed, batch)
+        if isinstance(held, KvPool):
+            x, held = attention_layer(spec, block, w, held, x, batch)
         else:
-            with jax.named_scope("attention"):
-                mixed, held = _attention(spec, block, w, held, normed, batch)
+            assert isinstance(held, Slots)
+            x, after, recurrence = _delta_layer(spec, w, held, x, batch)
+            held = held if tentative else after
+            inputs += [recurrence] * tentative
         updated.append(held)
-        x = x + mixed
-        with jax.named_scope("mlp"):
-            normed = _norm(x, w["post_attention_layernorm.weight"], spec.norm_eps)
-            gate, up = (_linear(normed, w, f"mlp.{name}_proj") for name in ("gate", "up"))
-            x = x + _linear(jax.nn.silu(gate) * up, w, "mlp.down_proj")
-    return x, updated
+    return x, updated, inputs
+
+
+@partial(jax.jit, static_argnames="spec", donate_argnames="slots")
+def replay(
+    spec: ModelSpec,
+    layers: list[Tensors],
+    slots: list[Slots],
+    inputs: list[Recurrence],
+    batch: Batch,
+) -> list[Slots]:
+    """Advance recurrent states over the first `batch.counts` tokens of a tentative step."""
+    return [_recur(spec, *layer, batch)[1] for layer in zip(layers, slots, inputs, strict=True)]
+
+
+def attention_layer(
+    spec: ModelSpec, block: int, w: Tensors, pool: KvPool, x: Array, batch: Batch
+) -> tuple[Array, KvPool]:
+    with jax.named_scope("attention"):
+        normed = rms_norm(x, w["input_layernorm.weight"], spec.norm_eps)
+        mixed, pool = _attention(spec, block, w, pool, normed, batch)
+    return _with_mlp(spec, w, x + mixed), pool
+
+
+def _delta_layer(
+    spec: ModelSpec, w: Tensors, slots: Slots, x: Array, batch: Batch
+) -> tuple[Array, Slots, Recurrence]:
+    with jax.named_scope("delta_net"):
+        normed = rms_norm(x, w["input_layernorm.weight"], spec.norm_eps)
+        qkv, a, b, z = (_linear(normed, w, f"linear_attn.in_proj_{n}") for n in ("qkv", *"abz"))
+        # Rounded as the window stores them, so that a result does not depend on where chunks end.
+        inputs = Recurrence(to_bits(qkv, slots.window), a, b)
+        out, slots = _recur(spec, w, slots, inputs, batch)
+        out = rms_norm(out, w["linear_attn.norm.weight"], spec.norm_eps).reshape(z.shape)
+        mixed = _linear(out * jax.nn.silu(z), w, "linear_attn.out_proj")
+    return _with_mlp(spec, w, x + mixed), slots, inputs
+
+
+def _with_mlp(spec: ModelSpec, w: Tensors, x: Array) -> Array:
+    with jax.named_scope("mlp"):
+        normed = rms_norm(x, w["post_attention_layernorm.weight"], spec.norm_eps)
+        gate, up = (_linear(normed, w, f"mlp.{name}_proj") for name in ("gate", "up"))
+        return x + _linear(jax.nn.silu(gate) * up, w, "mlp.down_proj")
+
+
+@partial(jax.jit, static_argnames="spec", donate_argnames="pools")
+def move_tokens(
+    spec: ModelSpec, pools: list[KvPool], source: Array, target: Array, shift: Array
+) -> list[KvPool]:
+    """Copy KV between slots, given as `[2, n]` pages and offsets, turning keys by `shift`."""
+    moved = []
+    for keys, values in pools:
+        turned = _rotate(spec, from_bits(keys[*source])[None], shift[None], gain=1.0)[0]
+        keys = keys.at[*target].set(to_bits(turned, keys), mode="drop")
+        moved.append(KvPool(keys, values.at[*target].set(values[*source], mode="drop")))
+    return moved
 
 
 @jax.jit
@@ -58,8 +126,8 @@ def last_hidden(x: Array, counts: Array) -> Array:
 
 @partial(jax.jit, static_argnames="eps")
 def project(eps: float, norm: Array, head: Array, x: Array) -> Array:
-    """Logits `[B, vocab]` from `x [B, 1, width]`."""
-    return matmul(_norm(x[:, 0], norm, eps), head)
+    """Logits `[B * T, vocab]` from `x [B, T, width]`."""
+    return matmul(rms_norm(x.reshape(-1, x.shape[-1]), norm, eps), head)
 
 
 def _attention(
@@ -73,10 +141,10 @@ def _attention(
     )
     q, gate = q[..., : spec.head_dim], q[..., spec.head_dim :]
     if "self_attn.q_norm.weight" in w:
-        q = _norm(q, w["self_attn.q_norm.weight"], spec.norm_eps)
-        k = _norm(k, w["self_attn.k_norm.weight"], spec.norm_eps)
+        q = rms_norm(q, w["self_attn.q_norm.weight"], spec.norm_eps)
+        k = rms_norm(k, w["self_attn.k_norm.weight"], spec.norm_eps)
     positions = batch.starts[:, None] + jnp.arange(count)
-    q, k = _rotate(spec, q, positions), _rotate(spec, k, positions)
+    q, k = (_rotate(spec, part, positions, spec.rope.gain) for part in (q, k))
 
     pages = jnp.take_along_axis(batch.table, positions // PAGE, axis=1, mode="clip")
     pages = jnp.where(jnp.arange(count) < batch.counts[:, None], pages, len(pool.keys))
@@ -94,16 +162,14 @@ def _attention(
     return _linear(out.reshape(rows, count, -1), w, "self_attn.o_proj"), pool
 
 
-def _delta_net(
-    spec: ModelSpec, w: Tensors, slots: Slots, x: Array, batch: Batch
+def _recur(
+    spec: ModelSpec, w: Tensors, slots: Slots, given: Recurrence, batch: Batch
 ) -> tuple[Array, Slots]:
     d = spec.delta
     assert d
-    rows, count, _ = x.shape
+    rows, count, _ = given.qkv.shape
     state, window = (part.at[batch.lanes].get(mode="clip") for part in slots)
-    # Rounded as the window stores them, so that a result does not depend on where chunks end.
-    fresh = to_bits(_linear(x, w, "linear_attn.in_proj_qkv"), window)
-    inputs = jnp.concatenate([window, fresh], 1)
+    inputs = jnp.concatenate([window, given.qkv], 1)
     window = jax.vmap(partial(lax.dynamic_slice_in_dim, slice_size=d.kernel - 1))(
         inputs, batch.counts
     )
@@ -120,22 +186,20 @@ def _delta_net(
         for part in (q, k)
     )
     real = (jnp.arange(count) < batch.counts[:, None])[..., None]
-    rate = jax.nn.softplus(_linear(x, w, "linear_attn.in_proj_a") + w["linear_attn.dt_bias"])
+    rate = jax.nn.softplus(given.a + w["linear_attn.dt_bias"])
     out, state = delta_rule(
         q * d.key_dim**-0.5,
         k,
         v.reshape(rows, count, d.value_heads, -1),
         jnp.where(real, -jnp.exp(w["linear_attn.A_log"]) * rate, 0),
-        jnp.where(real, jax.nn.sigmoid(_linear(x, w, "linear_attn.in_proj_b")), 0),
+        jnp.where(real, jax.nn.sigmoid(given.b), 0),
         state,
     )
-    out = _norm(out, w["linear_attn.norm.weight"], spec.norm_eps).reshape(rows, count, -1)
-    out = out * jax.nn.silu(_linear(x, w, "linear_attn.in_proj_z"))
     slots = Slots(
         slots.matrix.at[batch.lanes].set(state, mode="drop"),
         slots.window.at[batch.lanes].set(window, mode="drop"),
     )
-    return _linear(out, w, "linear_attn.out_proj"), slots
+    return out, slots
 
 
 def _linear(x: Array, w: Tensors, name: str) -> Array:
@@ -143,7 +207,7 @@ def _linear(x: Array, w: Tensors, name: str) -> Array:
     return y + w[f"{name}.bias"] if f"{name}.bias" in w else y
 
 
-def _norm(x: Array, weight: Array, eps: float) -> Array:
+def rms_norm(x: Array, weight: Array, eps: float) -> Array:
     return x * lax.rsqrt((x * x).mean(-1, keepdims=True) + eps) * weight
 
 
@@ -151,8 +215,8 @@ def _unit(x: Array) -> Array:
     return x * lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
 
 
-def _rotate(spec: ModelSpec, x: Array, positions: Array) -> Array:
+def _rotate(spec: ModelSpec, x: Array, positions: Array, gain: float) -> Array:
     angles = positions[:, :, None, None] * jnp.array(spec.rope.frequencies)
-    cos, sin = spec.rope.gain * jnp.cos(angles), spec.rope.gain * jnp.sin(angles)
+    cos, sin = gain * jnp.cos(angles), gain * jnp.sin(angles)
     first, second, rest = jnp.split(x, [angles.shape[-1], 2 * angles.shape[-1]], -1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)

@@ -2,38 +2,61 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from twinkv_common.engine import MAX_ALTERNATIVES, Sampling
+from twinkv_common.engine import MAX_ALTERNATIVES, Sample, Sampling
 
 
-class SamplerState(NamedTuple):
-    settings: Array  # the numbers that `draw` unpacks
+class _State(NamedTuple):
+    settings: Array  # the numbers that `_draw` unpacks
     bias: Array  # [vocab]
     in_prompt: Array  # [vocab]
     counts: Array  # [vocab], of the reply's tokens
 
 
-def sampler_state(
-    s: Sampling, vocab: int, prompt: Sequence[int], reply: Sequence[int]
-) -> SamplerState:
-    settings = [s.temperature, s.top_k, s.top_p, s.min_p]
-    settings += [s.repetition_penalty, s.presence_penalty, s.frequency_penalty]
-    bias, in_prompt = np.zeros(vocab, np.float32), np.zeros(vocab, bool)
-    bias[list(s.logit_bias)] = list(s.logit_bias.values())
-    if s.repetition_penalty != 1:
-        in_prompt[list(prompt)] = True
-    counts = np.bincount(np.array(reply, np.int32), minlength=vocab).astype(np.float32)
-    return SamplerState(*jax.device_put([np.array(settings, np.float32), bias, in_prompt, counts]))
+class Sampler:
+    def __init__(
+        self, s: Sampling, vocab: int, prompt: Sequence[int], reply: Sequence[int]
+    ) -> None:
+        self._settings, self._drawn = s, len(reply)
+        self._any_token = np.full(-(-vocab // 8), 255, np.uint8)
+        numbers = [s.temperature, s.top_k, s.top_p, s.min_p]
+        numbers += [s.repetition_penalty, s.presence_penalty, s.frequency_penalty]
+        bias, in_prompt = np.zeros(vocab, np.float32), np.zeros(vocab, bool)
+        bias[list(s.logit_bias)] = list(s.logit_bias.values())
+        if s.repetition_penalty != 1:
+            in_prompt[list(prompt)] = True
+        counts = np.bincount(np.array(reply, np.int32), minlength=vocab).astype(np.float32)
+        self._state = _State(
+            *jax.device_put([np.array(numbers, np.float32), bias, in_prompt, counts])
+        )
+
+    def draw(self, logits: Array, mask: bytes | None) -> tuple[Any, ...]:
+        """Arrays on the device, for `finish` once they are on the host."""
+        key = np.array(self._settings.noise_key(self._drawn), np.uint32)
+        allowed = np.frombuffer(mask, np.uint8, len(self._any_token)) if mask else self._any_token
+        token, self._state = _draw(logits, self._state, key, allowed)
+        self._drawn += 1
+        scores = None if self._settings.logprobs is None else _logprobs(logits, token)
+        return token, scores, logits if self._settings.keep_logits else None
+
+    def finish(self, token: Any, scores: Any, logits: Any) -> Sample:
+        sample = Sample(int(token), logits=() if logits is None else logits.tolist())
+        if not scores:
+            return sample
+        best = list(zip(scores[2].tolist(), scores[1].tolist(), strict=True))
+        return sample._replace(
+            logprob=float(scores[0]), alternatives=best[: self._settings.logprobs]
+        )
 
 
 @partial(jax.jit, donate_argnames="state")
-def draw(logits: Array, state: SamplerState, key: Array, mask: Array) -> tuple[Array, SamplerState]:
+def _draw(logits: Array, state: _State, key: Array, mask: Array) -> tuple[Array, _State]:
     temperature, top_k, top_p, min_p, repetition, presence, frequency = state.settings
     in_reply = state.counts > 0
     penalised = jnp.where(logits > 0, logits / repetition, logits * repetition)
@@ -56,7 +79,7 @@ def draw(logits: Array, state: SamplerState, key: Array, mask: Array) -> tuple[A
 
 
 @jax.jit
-def logprobs(logits: Array, token: Array) -> tuple[Array, Array, Array]:
+def _logprobs(logits: Array, token: Array) -> tuple[Array, Array, Array]:
     """The token's logprob, then the likeliest tokens' logprobs and ids."""
     values = jax.nn.log_softmax(logits)
     best, ids = lax.top_k(values, min(MAX_ALTERNATIVES, len(values)))

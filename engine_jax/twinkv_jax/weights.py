@@ -22,6 +22,7 @@ class Weights(NamedTuple):
     layers: list[Tensors]  # under the checkpoint's names, less `layers.N.`
     norm: jax.Array
     head: jax.Array
+    mtp: Tensors  # less `mtp.` and `layers.0.`; empty unless in use
 
 
 def load_weights(files: list[Path], spec: ModelSpec, dtype: str) -> Weights:
@@ -47,16 +48,17 @@ def load_weights(files: list[Path], spec: ModelSpec, dtype: str) -> Weights:
     if missing := sorted(shapes.keys() - tensors.keys()):
         raise StartupError(f"the weights lack {missing[0]}: get the model again")
     # Qwen3.5 scales by 1 + w. MLX conversions, known by their convolutions, have the 1 added.
-    if spec.architecture == "qwen3_5" and not converted:
-        for name in tensors:
-            if name.endswith("norm.weight") and "linear_attn" not in name:
-                tensors[name] += 1
+    for name in tensors:
+        as_published = name.startswith("mtp.") or (spec.architecture == "qwen3_5" and not converted)
+        if as_published and "norm" in name and "linear_attn" not in name:
+            tensors[name] += 1
     layers: list[Tensors] = [{} for _ in spec.recurrent_layers]
     for name, tensor in tensors.items():
         if name.startswith("layers."):
             _, index, rest = name.split(".", 2)
             layers[int(index)][rest] = tensor
+    mtp = {k[4:].removeprefix("layers.0."): v for k, v in tensors.items() if k.startswith("mtp.")}
     embedding = tensors["embed_tokens.weight"]
     return Weights(
-        embedding, layers, tensors["norm.weight"], tensors.get("lm_head.weight", embedding)
+        embedding, layers, tensors["norm.weight"], tensors.get("lm_head.weight", embedding), mtp
     )

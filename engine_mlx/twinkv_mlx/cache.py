@@ -35,24 +35,27 @@ class KvBuffer:
             self.arrays[n] = new
         self.borrowed = False
 
-    def append(self, layer: int, keys: mx.array, values: mx.array) -> list[mx.array]:
-        """Write in place after `length`, and return the layer's live keys and values."""
-        end = self.length + keys.shape[2]
+    def append(self, layer: int, keys: mx.array, values: mx.array, start: int) -> list[mx.array]:
+        """Write in place from `start`, and return the layer's live keys and values."""
+        end = start + keys.shape[2]
         pair = self.arrays[2 * layer : 2 * layer + 2]
         for array, new in zip(pair, (keys, values), strict=True):
-            array[:, :, self.length : end] = new
+            array[:, :, start:end] = new
         return [array[:, :, :end] for array in pair]
 
 
 class Recurrent(NamedTuple):
-    """Never written in place, so a checkpoint is a reference to it."""
+    """Never written in place, so a checkpoint is a reference to it.
+
+    With an MTP head a state ends in one more, whose `matrix` is the last hidden vector.
+    """
 
     matrix: mx.array  # [1, value_heads, value_dim, key_dim], float32
     window: mx.array  # [1, kernel - 1, conv_width]
 
 
 def empty_arrays(spec: ModelSpec, dtype: mx.Dtype) -> list[mx.array]:
-    count = 2 * spec.recurrent_layers.count(False)
+    count = 2 * spec.kv_layers
     return [mx.zeros((1, spec.kv_heads, 0, spec.head_dim), dtype) for _ in range(count)]
 
 
@@ -61,4 +64,5 @@ def empty_recurrent(spec: ModelSpec, dtype: mx.Dtype) -> list[Recurrent]:
         return []
     matrix = mx.zeros((1, d.value_heads, d.value_dim, d.key_dim), mx.float32)
     window = mx.zeros((1, d.kernel - 1, d.conv_width), dtype)
-    return [Recurrent(matrix, window)] * spec.recurrent_layers.count(True)
+    carry = Recurrent(mx.zeros((1, 1, spec.width), dtype), mx.zeros(0))
+    return [Recurrent(matrix, window)] * spec.recurrent_layers.count(True) + [carry] * spec.mtp

@@ -1,9 +1,10 @@
 """The `Engine` protocol over one contiguous cache per conversation."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import accumulate, count
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 from mlx_lm.utils import maybe_set_recommended_wired_limit
@@ -41,6 +42,7 @@ class MlxEngine:
         self._sequences: dict[int, KvBuffer] = {}
         self._checkpoints: dict[int, list[Recurrent]] = {}
         self._lanes: dict[int, _Lane] = {}
+        self._tentative: dict[int, tuple[Segment, mx.array]] = {}  # with its hidden vectors
         self._unsettled: set[int] = set()
         mx.clear_cache()
 
@@ -110,37 +112,119 @@ class MlxEngine:
             sequence, recurrent, Sampler(settings, self._spec.vocab, prompt, reply)
         )
 
-    def step(self, rows: Sequence[Row]) -> list[Sample | None]:
+    def step(self, rows: Sequence[Row]) -> list[list[Sample]]:
         self._settle()
-        tokens: list[int] = []
+        packed: list[int] = []
         segments = []
         for row in rows:
             lane = self._lanes[row.lane]
             kv = self._sequences[lane.sequence]
             if kv.length + len(row.tokens) > kv.room:
                 raise ValueError(f"lane {row.lane} ran past its reserved room")
-            segments.append(
-                Segment(slice(len(tokens), len(tokens) + len(row.tokens)), kv, lane.recurrent)
-            )
-            tokens += row.tokens
+            span = slice(len(packed), len(packed) + len(row.tokens))
+            segments.append(Segment(span, kv, list(lane.recurrent), [] if row.drafted else None))
+            packed += row.tokens
+        tokens = mx.array([packed])
         hidden = self._forward.hidden(tokens, segments)
-        ends = {}
+        if self._spec.mtp:
+            before = [
+                part
+                for s in segments
+                for part in (s.recurrent[-1].matrix, hidden[:, s.tokens][:, :-1])
+            ]
+            self._forward.head(tokens, mx.concatenate(before, axis=1), segments)  # for its KV
+        places: list[int] = []
         for row, segment in zip(rows, segments, strict=True):
-            segment.kv.length += len(row.tokens)
-            if row.sample:
-                ends[row.lane] = segment.tokens.stop - 1
-        drawn = {}
-        if ends:
-            logits = self._forward.logits(hidden[0, mx.array(list(ends.values()))])
-            for n, row in enumerate(row for row in rows if row.sample):
-                drawn[row.lane] = self._lanes[row.lane].sampler.draw(logits[n], row.mask)
-        del (
-            hidden
-        )  # or its graph would hold views of the caches, and the next write would copy them
-        mx.eval(drawn, [(segment.kv.arrays, segment.recurrent) for segment in segments])
-        if len(tokens) > len(rows):
+            if row.drafted:
+                self._tentative[row.lane] = segment, hidden
+            else:
+                self._advance(row.lane, segment, hidden, len(row.tokens))
+            places += (
+                range(segment.tokens.stop - 1 - row.drafted, segment.tokens.stop)
+                if row.sample
+                else ()
+            )
+        logits = self._forward.logits(hidden[0, mx.array(places)]) if places else mx.zeros(0)
+        states = [
+            (s.kv.arrays, self._lanes[row.lane].recurrent)
+            for row, s in zip(rows, segments, strict=True)
+        ]
+        mx.async_eval(logits, states)  # type: ignore[no-untyped-call]
+        samples = self._sample(rows, logits)
+        mx.eval(states)
+        if any(len(row.tokens) - row.drafted > 1 for row in rows):
             mx.clear_cache()  # each chunk of a prefill leaves temporaries of a new size
-        return [finish(drawn[row.lane]) if row.sample else None for row in rows]
+        return samples
+
+    def commit(self, kept: Mapping[int, int]) -> None:
+        for lane, consumed in kept.items():
+            self._advance(lane, *self._tentative.pop(lane), consumed)
+        mx.eval([self._lanes[lane].recurrent for lane in kept])
+
+    def draft(self, pending: Mapping[int, int]) -> dict[int, list[int]]:
+        self._settle()
+        lanes = [self._lanes[lane] for lane in pending]
+        tokens = mx.array([list(pending.values())])
+        hidden = mx.concatenate([lane.recurrent[-1].matrix for lane in lanes], axis=1)
+        guesses = []
+        # The KV that this writes past each sequence's end is overwritten later.
+        for ahead in range(self._limits.draft):
+            segments = [
+                Segment(slice(n, n + 1), self._sequences[lane.sequence], [], ahead=ahead)
+                for n, lane in enumerate(lanes)
+            ]
+            hidden = self._forward.head(tokens, hidden, segments)
+            guesses.append(tokens := mx.argmax(self._forward.logits(hidden), axis=-1))
+        rows: Any = mx.concatenate(guesses).T.tolist()
+        return dict(zip(pending, rows, strict=True))
+
+    def slide(self, source: int, ranges: Sequence[range], capacity: int) -> int:
+        handle = self.open(source, sum(map(len, ranges)), capacity)
+        arrays = self._sequences[handle].arrays
+        starts = list(accumulate(map(len, ranges), initial=0))
+        for n, old in enumerate(arrays):
+            parts = [old[:, :, r.start : r.stop] for r in ranges]
+            if n % 2 == 0:
+                parts = [
+                    self._forward.turned(keys, start - r.start)
+                    for keys, r, start in zip(parts, ranges, starts, strict=False)
+                ]
+            arrays[n] = mx.concatenate(parts, axis=2)
+        self._settle()
+        return handle
+
+    def _advance(self, number: int, segment: Segment, hidden: mx.array, consumed: int) -> None:
+        lane, state = self._lanes[number], segment.recurrent
+        if segment.inputs and consumed < segment.tokens.stop - segment.tokens.start:
+            state[: len(segment.inputs)] = self._forward.replay(
+                lane.recurrent, segment.inputs, consumed
+            )
+        if self._spec.mtp:
+            state[-1] = state[-1]._replace(
+                matrix=hidden[:, mx.array([segment.tokens.start + consumed - 1])]
+            )
+        lane.recurrent = state
+        segment.kv.length += consumed
+
+    def _sample(self, rows: Sequence[Row], logits: mx.array) -> list[list[Sample]]:
+        """Draw in rounds, as each draw changes the penalties of the next."""
+        samples: list[list[Sample]] = [[] for _ in rows]
+        firsts = list(accumulate((row.sample + row.drafted for row in rows), initial=0))
+        going, turn = {n: row for n, row in enumerate(rows) if row.sample}, 0
+        while going:
+            drawn = [
+                self._lanes[row.lane].sampler.draw(
+                    logits[firsts[n] + turn], row.masks[turn] if row.masks else None
+                )
+                for n, row in going.items()
+            ]
+            mx.eval(drawn)
+            for (n, row), arrays in zip(list(going.items()), drawn, strict=True):
+                samples[n].append(sample := finish(arrays))
+                if turn == row.drafted or sample.token != row.tokens[turn + 1]:
+                    del going[n]
+            turn += 1
+        return samples
 
     def used_bytes(self) -> int:
         tokens = sum(kv.room for kv in self._sequences.values())

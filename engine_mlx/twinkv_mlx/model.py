@@ -18,6 +18,10 @@ class Segment(NamedTuple):
     tokens: slice
     kv: KvBuffer
     recurrent: list[Recurrent]
+    inputs: list[tuple[mx.array, ...]] | None = (
+        None  # if given, gets each delta layer's, for `replay`
+    )
+    ahead: int = 0  # how far past the sequence's end the tokens stand
 
 
 class Forward:
@@ -27,9 +31,9 @@ class Forward:
         turned = mx.arange(spec.head_dim) < 2 * len(spec.rope.frequencies)
         self._gain = mx.where(turned, spec.rope.gain, 1.0)
 
-    def hidden(self, tokens: Sequence[int], segments: Sequence[Segment]) -> mx.array:
-        """`[1, tokens, width]`, before the final norm."""
-        x: mx.array = self._model.model.embed_tokens(mx.array([list(tokens)]))
+    def hidden(self, tokens: mx.array, segments: Sequence[Segment]) -> mx.array:
+        """`[1, tokens, width]`."""
+        x: mx.array = self._model.model.embed_tokens(tokens)
         kinds = self._spec.recurrent_layers
         for n, layer in enumerate(self._model.model.layers):
             among_its_kind = kinds[:n].count(kinds[n])
@@ -39,13 +43,49 @@ class Forward:
             else:
                 x = x + self._attention(layer.self_attn, among_its_kind, normed, segments)
             x = x + layer.mlp(layer.post_attention_layernorm(x))
-        return x
+        hidden: mx.array = self._model.model.norm(x)
+        return hidden
 
     def logits(self, hidden: mx.array) -> mx.array:
-        trunk = self._model.model
-        head = trunk.embed_tokens.as_linear if self._spec.tied else self._model.lm_head
-        logits: mx.array = head(trunk.norm(hidden))
+        head = self._model.model.embed_tokens.as_linear if self._spec.tied else self._model.lm_head
+        logits: mx.array = head(hidden)
         return logits.astype(mx.float32)
+
+    def head(self, tokens: mx.array, before: mx.array, segments: Sequence[Segment]) -> mx.array:
+        """The MTP head, on each token and the hidden vector before it."""
+        mtp, embedded = self._model.mtp, self._model.model.embed_tokens(tokens)
+        x = mtp.fc(
+            mx.concatenate(
+                [mtp.pre_fc_norm_embedding(embedded), mtp.pre_fc_norm_hidden(before)], -1
+            )
+        )
+        [layer] = mtp.layers
+        x = x + self._attention(
+            layer.self_attn, self._spec.kv_layers - 1, layer.input_layernorm(x), segments
+        )
+        result: mx.array = mtp.norm(x + layer.mlp(layer.post_attention_layernorm(x)))
+        return result
+
+    def replay(
+        self, before: list[Recurrent], inputs: list[tuple[mx.array, ...]], count: int
+    ) -> list[Recurrent]:
+        """Each delta layer's state after the first `count` tokens of a step."""
+        modules = [
+            layer.linear_attn for layer in self._model.model.layers if inputs and layer.is_linear
+        ]
+        return [
+            _recur(module, state, *(part[:, :count] for part in given))[1]
+            for module, state, given in zip(modules, before, inputs, strict=False)
+        ]
+
+    def turned(self, keys: mx.array, shift: int) -> mx.array:
+        """Keys moved by `shift` positions."""
+        angles = shift / self._wavelengths
+        first, second, rest = mx.split(keys, [angles.size, 2 * angles.size], axis=-1)
+        cos, sin = mx.cos(angles), mx.sin(angles)
+        return mx.concatenate(
+            [first * cos - second * sin, second * cos + first * sin, rest], -1
+        ).astype(keys.dtype)
 
     def _attention(
         self, module: Any, layer: int, x: mx.array, segments: Sequence[Segment]
@@ -60,10 +100,11 @@ class Forward:
         if spec.architecture != "llama":
             q, k = module.q_norm(q), module.k_norm(k)
         outputs = []
-        for tokens, kv, _ in segments:
+        for tokens, kv, _, _, ahead in segments:
+            start = kv.length + ahead
             queries, keys, values = (part[:, tokens].swapaxes(1, 2) for part in (q, k, v))
-            queries, keys = self._rotate(queries, kv.length), self._rotate(keys, kv.length)
-            keys, values = kv.append(layer, keys, values)
+            queries, keys = self._rotate(queries, start), self._rotate(keys, start)
+            keys, values = kv.append(layer, keys, values, start)
             mask = "causal" if queries.shape[2] > 1 else None
             outputs.append(
                 mx.fast.scaled_dot_product_attention(
@@ -89,22 +130,26 @@ class Forward:
     ) -> mx.array:
         qkv, a, b = module.in_proj_qkv(x), module.in_proj_a(x), module.in_proj_b(x)
         outputs = []
-        for tokens, _, recurrent in segments:
-            matrix, window = recurrent[layer]
-            inputs = mx.concatenate([window, qkv[:, tokens]], axis=1)
-            mixed = silu(module.conv1d(inputs))
-            q, k, v = mx.split(mixed, [module.key_dim, 2 * module.key_dim], axis=-1)
-            q, k = (part.reshape(1, -1, module.num_k_heads, module.head_k_dim) for part in (q, k))
-            v = v.reshape(1, -1, module.num_v_heads, module.head_v_dim)
-            q, k = normalize_qk(q, k, inv_scale=module.head_k_dim**-0.5, eps=1e-6)
-            out, matrix = gated_delta_update(
-                q, k, v, a[:, tokens], b[:, tokens], module.A_log, module.dt_bias, matrix
-            )
-            # Gathered, as a slice would keep the whole chunk's inputs alive in a checkpoint.
-            window = inputs[:, mx.arange(inputs.shape[1] - window.shape[1], inputs.shape[1])]
-            recurrent[layer] = Recurrent(matrix, window)
+        for tokens, _, recurrent, inputs, _ in segments:
+            given = qkv[:, tokens], a[:, tokens], b[:, tokens]
+            if inputs is not None:
+                inputs.append(given)
+            out, recurrent[layer] = _recur(module, recurrent[layer], *given)
             outputs.append(out)
         out = mx.concatenate(outputs, axis=1)
         out = module.norm(out, module.in_proj_z(x).reshape(out.shape))
         result: mx.array = module.out_proj(out.reshape(1, x.shape[1], -1))
         return result
+
+
+def _recur(
+    module: Any, state: Recurrent, qkv: mx.array, a: mx.array, b: mx.array
+) -> tuple[mx.array, Recurrent]:
+    inputs = mx.concatenate([state.window, qkv], axis=1)
+    q, k, v = mx.split(silu(module.conv1d(inputs)), [module.key_dim, 2 * module.key_dim], axis=-1)
+    q, k = (part.reshape(1, -1, module.num_k_heads, module.head_k_dim) for part in (q, k))
+    v = v.reshape(1, -1, module.num_v_heads, module.head_v_dim)
+    q, k = normalize_qk(q, k, inv_scale=module.head_k_dim**-0.5, eps=1e-6)
+    out, matrix = gated_delta_update(q, k, v, a, b, module.A_log, module.dt_bias, state.matrix)
+    # Gathered, as a slice would keep the whole chunk's inputs alive in a checkpoint.
+    return out, Recurrent(matrix, inputs[:, mx.arange(qkv.shape[1], inputs.shape[1])])

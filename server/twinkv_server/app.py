@@ -40,7 +40,9 @@ def create_app(service: Service) -> Starlette:
 
     def count(body: bytes) -> int:
         try:
-            return len(service.prepare(read_messages(body, service.model.name).ask).plan.tokens)
+            return len(
+                service.prepare(read_messages(body, service.model.name).ask).plan.prompt.tokens
+            )
         except ContextOverflowError as error:
             return error.tokens
 

@@ -45,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("twinkv").setLevel(logging.INFO)
     try:
-        {"serve": _serve, "chat": chat, "launch": launch}[flags.command](flags)
+        {"serve": _serve, "chat": chat, "launch": launch, "probe": _probe}[flags.command](flags)
     except StartupError as error:
         sys.exit(f"twinkv: {error}")
     except KeyboardInterrupt:
@@ -56,6 +56,12 @@ def _serve(flags: argparse.Namespace) -> None:
     from .serve import serve  # slow to import, and the other commands have no use for it
 
     serve(flags)
+
+
+def _probe(flags: argparse.Namespace) -> None:
+    from .probe.matrix import probe
+
+    probe(flags)
 
 
 def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
@@ -78,6 +84,27 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     start.add_argument("agent", choices=list(AGENTS))
     start.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the agent")
 
+    check = commands.add_parser(
+        "probe", help="check on a model that shift and speculation are sound"
+    )
+    _model_flags(check)
+    check.add_argument(
+        "--speculate", choices=["ngram", "mtp"], default="ngram", help="in cells A1 and A2"
+    )
+    check.flag(
+        "--ctx", _integer(64, 2**24), None, "the context to cross (default: that of the texts)"
+    )
+    check.flag("--branches", _integer(1, 5), "5", "how often each marker is asked about")
+    check.flag(
+        "--texts",
+        Path,
+        None,
+        "a JSON file (default: the model's probe.json, else built in)",
+        metavar="FILE",
+    )
+    check.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    check.set_defaults(deterministic=False)
+
     flags = parser.parse_args(arguments)
     if flags.command == "serve":
         flags.transient_tag = flags.transient_tag.split(",") if flags.transient_tag else []
@@ -86,24 +113,46 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     return flags
 
 
-def _serve_flags(serve: _Parser) -> None:
-    serve.add_argument(
+def _model_flags(parser: _Parser) -> None:
+    parser.add_argument(
         "model",
         nargs="?",
         metavar="MODEL",
         default=os.environ.get("TWINKV_MODEL"),
         help="a Hub id or a folder (default: a small model that suits the device)",
     )
-    flag, choice = serve.flag, serve.choice
+    flag, choice = parser.flag, parser.choice
     choice("--backend", ["auto", "mlx", "jax"], "auto", "auto is MLX on Metal, else JAX")
+    choice("--dtype", ["auto", "bfloat16", "float32"], "auto", "auto is float32 only on a CPU")
+    flag("--cache-memory", _size, None, "the cache's budget, such as 8GiB", metavar="SIZE")
+    flag("--chat-template", Path, None, "a Jinja file in place of the model's", metavar="FILE")
+    flag(
+        "--mtp-head",
+        Path,
+        None,
+        "safetensors with the MTP head that the model lacks",
+        metavar="FILE",
+    )
+
+
+def _serve_flags(serve: _Parser) -> None:
+    _model_flags(serve)
+    flag, choice = serve.flag, serve.choice
     flag("--host", str, "127.0.0.1", "the address to listen on")
     flag("--port", _integer(0, 65535), "8000", "0 takes any free port")
     flag("--ctx", _integer(2, 2**24), None, "tokens per conversation (default: the most that fits)")
     flag("--parallel", _integer(1, 256), "4", "requests computed together")
-    choice("--dtype", ["auto", "bfloat16", "float32"], "auto", "auto is float32 only on a CPU")
-    flag("--cache-memory", _size, None, "the cache's budget, such as 8GiB", metavar="SIZE")
     choice("--history", ["live", "exact"], "live", "exact shows the model just what is sent")
-    flag("--chat-template", Path, None, "a Jinja file in place of the model's", metavar="FILE")
+    choice("--context-shift", ["off", "rebuild", "slide"], "off", "what happens at the limit")
+    choice("--speculate", ["auto", "off", "ngram", "mtp"], "auto", "where drafts come from")
+    flag(
+        "--deterministic",
+        _switch,
+        "no",
+        "the same bits alone or in company, cold or warm",
+        action=_On,
+        nargs=0,
+    )
     choice("--thinking", ["on", "off"], None, "for the requests that do not say")
     tags = _matching(r"[\w:.-]+(,[\w:.-]+)*", "a tag's bare name, such as my-note")
     text = "one more tag whose blocks clients drop; repeatable"
@@ -118,6 +167,19 @@ class _Join(argparse.Action):
     ) -> None:
         before = getattr(flags, self.dest)
         setattr(flags, self.dest, value if before is self.default else f"{before},{value}")
+
+
+class _On(argparse.Action):
+    """A flag with no value, whose variable is still checked."""
+
+    def __call__(
+        self, parser: Any, flags: argparse.Namespace, value: Any, name: Any = None
+    ) -> None:
+        setattr(flags, self.dest, True)
+
+
+def _switch(text: str) -> bool:
+    return _matching("1|yes|true|0|no|false", "yes or no")(text.lower()) in ("1", "yes", "true")
 
 
 def _matching(pattern: str, wanted: str) -> Callable[[str], str]:

@@ -73,7 +73,7 @@ class Endpoint:
 
 async def _frames(generation: Generation, writer: Writer) -> AsyncIterator[str]:
     clock = asyncio.get_running_loop().time
-    yield "".join(writer.opening(len(generation.job.prompt)))
+    yield "".join(writer.opening(generation.prompt_tokens))
     due, broken = clock() + HEARTBEAT_SECONDS, False
     while True:
         try:

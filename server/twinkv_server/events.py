@@ -37,6 +37,7 @@ class Ask:
     effort: Effort | None = None
     calls: CallPolicy = CallPolicy()
     format: Format | None = None
+    may_cut: bool = False  # asks for `rebuild` where shift is off
     signature: str = ""  # what the client is given with the reasoning, and may send back
 
 

@@ -4,13 +4,15 @@ import asyncio
 import logging
 import secrets
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from itertools import count
 
 from twinkv_common.conversation import Conversation, Message
 from twinkv_common.engine import Sample
-from twinkv_common.scheduler import Finish, Job
+from twinkv_common.errors import RequestError
+from twinkv_common.job import Finish, Job, Listener, Prompt
 
 from .detokenizer import Detokenizer
 from .events import Ask, CallEnd, Delta, Done, Ending, Event, Failed, Logprob, Reasoning, Scores
@@ -33,23 +35,20 @@ async def generate(service: Service, ask: Ask) -> "Generation":
     return generation
 
 
-class Generation:
-    """The scheduler's `Listener`."""
-
+class Generation(Listener):
     def __init__(self, service: Service, ask: Ask, prepared: Prepared, began: float) -> None:
         self._service, self._ask, self._prepared = service, ask, prepared
         self._conversation = ask.prompt if isinstance(ask.prompt, Conversation) else None
         model, plan = service.model, prepared.plan
         self.job = Job(
-            plan.tokens,
+            plan.prompt,
             replace(model.sampling, **{"seed": secrets.randbits(63), **ask.sampling}),
             ask.max_tokens or service.limits.ctx,
             self,
             model.stop_tokens,
-            plan.marks,
-            self._conversation.tenant if self._conversation else "",
-            plan.lasting,
         )
+        self._plan = plan  # replaced by each shift in mid-reply
+        self.prompt_tokens = len(plan.prompt.tokens)
         self.events: asyncio.Queue[Event] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
         self._number = next(_numbers)
@@ -75,8 +74,17 @@ class Generation:
             self._logged = now
             log.info("request %d: prefill at %d of %d tokens", self._number, done, total)
 
-    def mask(self) -> bytes | None:
-        return self._prepared.constraint.mask if self._prepared.constraint else None
+    def masks(self, draft: Sequence[int]) -> Sequence[bytes]:
+        return self._prepared.constraint.masks(draft) if self._prepared.constraint else ()
+
+    def shifted(self) -> Prompt | None:
+        try:
+            plan = self._service.planner.shift(self._plan, self.job.reply)
+        except RequestError as error:
+            self._failure = f"the context shift failed: {error}"
+            return None
+        self._plan = plan or self._plan
+        return plan.prompt if plan else None
 
     def sampled(self, sample: Sample) -> bool:
         self._samples.append(sample)
@@ -92,7 +100,7 @@ class Generation:
     def finished(self, finish: Finish) -> int:
         if self._failure or finish in (Finish.CANCELLED, Finish.FAILED):
             what = "failed in the engine" if finish is Finish.FAILED else "was cancelled"
-            what = "left its grammar" if self._failure else what
+            what = "failed" if self._failure else what
             log.info("request %d %s after %d tokens", self._number, what, len(self.job.reply))
             self._send(
                 Failed(self._failure or f"the request {what}; the server's log has the cause")
@@ -105,13 +113,15 @@ class Generation:
         if self._has_its_call and dialect and dialect.closer:  # the model had no chance to write it
             spelling += self._service.model.tokenizer.encode(f"\n{dialect.closer}")
         if self._conversation:
-            self._service.planner.record(
-                self._prepared.plan,
+            ahead = self._service.planner.record(
+                self._plan,
                 replace(reply, text=self._conversation.prefill + reply.text),
                 spelling,
                 min(kept, len(self.job.reply) - 1),
                 self._service.worker.epoch,
             )
+            if ahead:
+                self._service.worker.submit(ahead)
         self._send(self._done(finish, reply))
         return kept
 
@@ -151,7 +161,9 @@ class Generation:
 
     def _done(self, finish: Finish, reply: Message) -> Done:
         service, sampled = self._service, len(self.job.reply)
-        reuse = service.planner.report(self._prepared.plan, self.job, service.worker.epoch)
+        reuse = service.planner.report(
+            self._prepared.plan, self._plan, self.job, service.worker.epoch
+        )
         log.info(
             "request %d: %s, cached %d, prefilled %d, first token %.2f s, %d tokens at %.1f/s%s",
             self._number,
@@ -164,6 +176,8 @@ class Generation:
             f" ({reuse.reason})" if reuse.reason else "",
         )
         warnings = [*self._ask.warnings, *self._prepared.warnings]
+        if self._plan.prompt.slid:
+            warnings.append("this context has slid, so its state is approximate")
         if self._parser.malformed:
             warnings.append(
                 "the model wrote a malformed call, or named an unknown tool: it is in the text"
@@ -172,7 +186,7 @@ class Generation:
             self._ending(finish, reply),
             self._detokenizer.stopped_at,
             reply,
-            len(self.job.prompt),
+            self.prompt_tokens,
             reuse.cached,
             sampled,
             self._reasoning_tokens,

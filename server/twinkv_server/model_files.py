@@ -57,16 +57,18 @@ class ModelFiles:
         names = sorted(set(shards.values())) or ["model.safetensors"]
         folder = self.folder if self._is_local else _download(self.source, names)
         for name in names:
-            try:
-                with safe_open(folder / name, framework="numpy"):
-                    pass
-            except FileNotFoundError:
-                raise StartupError(
-                    f"{self.source} lacks {name}: get the model's safetensors"
-                ) from None
-            except (SafetensorError, OSError) as error:
-                raise StartupError(f"{folder / name} is damaged ({error}): get it again") from error
+            if not (folder / name).exists():
+                raise StartupError(f"{self.source} lacks {name}: get the model's safetensors")
+            tensor_names(folder / name)
         return [folder / name for name in names]
+
+
+def tensor_names(path: Path) -> list[str]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            return list(file.keys())
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"{path} is missing or damaged ({error}): get it again") from error
 
 
 def read_text(path: Path) -> str:

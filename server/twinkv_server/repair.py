@@ -33,7 +33,10 @@ def pair_results(messages: Sequence[Message]) -> tuple[Message, ...]:
             places = {"": 0} if ids else {}  # a client that names no call keeps its own order
             places |= {call_id: place for place, call_id in enumerate(ids)}
             run.sort(key=lambda message: places.get(message.call_id, len(ids)))
-            run = [m if m.call_id in places else replace(m, role="user", call_id="") for m in run]
+            run = [
+                m if m.call_id in places else replace(m, role="user", call_id=m.call_id or "?")
+                for m in run
+            ]
         paired += run
     return tuple(paired)
 

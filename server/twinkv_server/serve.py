@@ -3,8 +3,12 @@
 import logging
 import os
 import socket
+import threading
 import time
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import uvicorn
@@ -17,7 +21,7 @@ from twinkv_common.sizing import show_bytes, size_for
 from .app import create_app
 from .backends import Backend, select_backend
 from .model import Model
-from .model_files import ModelFiles
+from .model_files import ModelFiles, tensor_names
 from .service import Service
 from .worker import Worker
 
@@ -30,7 +34,7 @@ _GPU_MODEL = "Qwen/Qwen3.5-2B"
 def serve(flags: Namespace) -> None:
     began = time.monotonic()
     with _listen(flags.host, flags.port) as listener:
-        service = open_service(flags, select_backend(flags.backend, _cache_dir()))
+        service = open_service(flags, select_backend(flags.backend, cache_dir()))
         host, port = listener.getsockname()[:2]
         address = f"[{host}]" if ":" in host else host
         log.info("ready at http://%s:%d after %.1f s", address, port, time.monotonic() - began)
@@ -46,16 +50,60 @@ def serve(flags: Namespace) -> None:
             service.worker.stop()
 
 
-def open_service(flags: Namespace, backend: Backend) -> Service:
-    files = ModelFiles.find(
+@contextmanager
+def in_background(service: Service) -> Iterator[str]:
+    """Serve on a free loopback port, from a thread, and give the URL."""
+    server = uvicorn.Server(uvicorn.Config(create_app(service), log_level="warning"))
+    with _listen("127.0.0.1", 0) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            service.worker.stop()
+            server.should_exit = True
+            thread.join()
+
+
+def find_model(flags: Namespace, backend: Backend) -> ModelFiles:
+    return ModelFiles.find(
         flags.model or (_CPU_MODEL if backend.device.kind == "cpu" else _GPU_MODEL)
     )
-    dtype = None if flags.dtype == "auto" else flags.dtype
-    limits = size_for(
-        files.spec, backend.device, flags.parallel, dtype, flags.ctx, flags.cache_memory
+
+
+def choose_drafts(flags: Namespace, files: ModelFiles) -> tuple[list[Path], bool]:
+    """The weight files, and whether drafts come from an MTP head in them."""
+    weights = [*files.weights(), *filter(None, [flags.mtp_head])]
+    searched = weights[-1:] if flags.mtp_head else weights
+    found = any(name.endswith("mtp.fc.weight") for path in searched for name in tensor_names(path))
+    found &= files.spec.delta is not None
+    if not found and (flags.speculate == "mtp" or flags.mtp_head):
+        raise StartupError(
+            f"{flags.mtp_head or files.name} has no Qwen3.5 MTP head (MLX conversions drop it): use"
+            " --speculate ngram, or give a file with the original's mtp.* tensors as --mtp-head"
+        )
+    return weights, found and (
+        flags.speculate == "mtp" or (flags.speculate == "auto" and not flags.deterministic)
     )
+
+
+def open_service(flags: Namespace, backend: Backend) -> Service:
+    files, slides = find_model(flags, backend), flags.context_shift == "slide"
+    if slides and (files.spec.delta or flags.deterministic):
+        cause = (
+            "this model's recurrent layers would keep the dropped tokens"
+            if files.spec.delta
+            else "it is not deterministic"
+        )
+        raise StartupError(f"--context-shift slide is unsafe here, as {cause}: use rebuild")
+    dtype = None if flags.dtype == "auto" else flags.dtype
+    sizes = backend.device, flags.parallel, dtype, flags.ctx, flags.cache_memory
+    size_for(files.spec, *sizes)  # before the weights download
     model = Model.load(files, flags.chat_template)
-    weights = files.weights()
+    weights, mtp = choose_drafts(flags, files)
+    spec = replace(files.spec, mtp=mtp)
+    limits = replace(size_for(spec, *sizes, flags.speculate, flags.deterministic), slides=slides)
+    planner = Planner(limits, flags.history, flags.transient_tag, flags.context_shift)
     log.info(
         "backend %s on %s, serving %s in %s",
         backend.name,
@@ -68,23 +116,35 @@ def open_service(flags: Namespace, backend: Backend) -> Service:
         limits.ctx,
         show_bytes(limits.cache_bytes),
         limits.lanes,
-        flags.history,
+        planner.history,
     )
+    drafts = "off" if not limits.draft else "mtp" if mtp else "ngram"
+    log.info(
+        "context shift %s, speculation %s%s",
+        flags.context_shift,
+        drafts,
+        ", deterministic" * limits.deterministic,
+    )
+    if flags.context_shift == "rebuild" and not planner.prepares_cuts and not limits.deterministic:
+        log.warning("the cache holds under two contexts, so no cut is prepared while idle")
+    if slides and not planner.prepares_cuts:
+        log.warning("the cache holds under two contexts, so a slide may have to recompute")
+    if flags.mtp_head and not mtp:
+        log.warning("--mtp-head is not used under these flags")
     if not model.template:
         log.warning("this model has no chat template: chat needs --chat-template")
 
     def make_engine() -> Engine:
-        engine = backend.load(weights, files.spec, limits)
+        engine = backend.load(weights, spec, limits)
         log.info("weights loaded; compiling")
         engine.warm_up()
         return engine
 
-    planner = Planner(limits.ctx, flags.history, flags.transient_tag)
     thinking = {"on": True, "off": False}.get(flags.thinking)
     return Service(model, limits, backend.name, planner, Worker(make_engine, limits), thinking)
 
 
-def _cache_dir() -> Path:
+def cache_dir() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "twinkv"
     return Path(os.environ.get("TWINKV_CACHE_DIR") or default).expanduser()
 

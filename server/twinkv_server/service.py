@@ -4,7 +4,8 @@ from dataclasses import dataclass, field, replace
 
 from twinkv_common.conversation import Conversation
 from twinkv_common.errors import RequestError
-from twinkv_common.planner import Plan, Planner
+from twinkv_common.plan import Plan
+from twinkv_common.planner import Planner
 from twinkv_common.sizing import Limits
 
 from .events import Ask
@@ -73,9 +74,10 @@ class Service:
             replace(conversation, messages=messages, template_options=options),
             template,
             ask.max_tokens,
+            ask.may_cut,
         )
 
-        ending = b"".join(map(self.model.tokenizer.piece, plan.tokens[-12:])).rstrip()
+        ending = b"".join(map(self.model.tokenizer.piece, plan.prompt.tokens[-12:])).rstrip()
         opener, closer = markers = traits.thinking or ("<think>", "</think>")
         dialect = (traits.dialect or Hermes()) if allowed else None
         syntax = Syntax(

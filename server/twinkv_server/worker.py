@@ -7,7 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from twinkv_common.engine import Engine
-from twinkv_common.scheduler import Job, Scheduler
+from twinkv_common.job import Job
+from twinkv_common.scheduler import Scheduler
 from twinkv_common.sizing import Limits
 
 log = logging.getLogger("twinkv")
@@ -22,6 +23,7 @@ class Worker:
         """Returns once the engine is ready. It is made on the thread, as MLX requires."""
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
+        self._last: Callable[[], None] | None = None
         self.healthy = True
         ready: Future[Scheduler] = Future()
         self._thread = threading.Thread(
@@ -40,7 +42,9 @@ class Worker:
                 raise UnavailableError("the engine has stopped; restart the server")
             self._inbox.put(job)
 
-    def stop(self) -> None:
+    def stop(self, last: Callable[[], None] | None = None) -> None:
+        """`last` runs on the device thread, when it has stopped serving."""
+        self._last = last
         self._inbox.put(None)
         self._thread.join()
 
@@ -63,6 +67,8 @@ class Worker:
                     continue
                 # Outside the handler, whose traceback keeps the engine's old arrays alive.
                 scheduler.recover()
+            if self._last:
+                self._last()
         except Exception:
             log.exception("the engine did not recover")
         finally:

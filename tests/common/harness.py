@@ -3,8 +3,9 @@
 from tests.fake_engine import DeviceLostError, FakeEngine, digest, fake_limits
 from twinkv_common.conversation import Conversation, Message
 from twinkv_common.engine import Sampling
+from twinkv_common.job import Finish, Job, Listener
 from twinkv_common.planner import Planner
-from twinkv_common.scheduler import Finish, Job, Scheduler
+from twinkv_common.scheduler import Scheduler
 
 OPEN, CLOSE = 1, 2
 REMINDER = "\n<system-reminder>plan first</system-reminder>"
@@ -36,36 +37,30 @@ class ToyTemplate:
         return tokens
 
 
-class Turn:
+class Turn(Listener):
     """One request. As a listener it checks every sample against a cold run."""
 
     def __init__(self, core, conversation, max_tokens, stop_after):
         self.core, self.conversation, self.stop_after = core, conversation, stop_after
-        self.plan = plan = core.planner.plan_chat(conversation, ToyTemplate(), max_tokens)
-        self.job = Job(
-            plan.tokens,
-            Sampling(),
-            max_tokens,
-            self,
-            {CLOSE},
-            plan.marks,
-            conversation.tenant,
-            plan.lasting,
-        )
+        self.plan = self.last = core.planner.plan_chat(conversation, ToyTemplate(), max_tokens)
+        self.tokens = self.plan.prompt.tokens
+        self.job = Job(self.plan.prompt, Sampling(), max_tokens, self, {CLOSE})
         self.finish = self.reply = self.reuse = None
 
     @property
     def context(self):
-        return decode(self.plan.tokens)
+        return decode(self.tokens)
 
     def prefilled(self, done, total):
         assert done <= total
 
-    def mask(self):
-        return None
+    def shifted(self):
+        plan = self.core.planner.shift(self.last, self.job.reply)
+        self.last = plan or self.last
+        return plan and plan.prompt
 
     def sampled(self, sample):
-        cold = digest(self.job.prompt + self.job.reply[:-1])
+        cold = digest(self.job.prompt.tokens + self.job.reply[:-1])
         assert sample.logits == (cold, cold), "wrong state"
         return len(self.job.reply) != self.stop_after
 
@@ -77,22 +72,24 @@ class Turn:
         # A stop string covers the last three tokens.
         kept = sampled[: {Finish.END_OF_TURN: -1, Finish.STOPPED: -3}.get(finish)]
         self.reply, epoch = Message("assistant", decode(kept)), self.core.scheduler.epoch
-        self.core.planner.record(
-            self.plan, self.reply, kept, min(len(kept), len(sampled) - 1), epoch
-        )
-        self.reuse = self.core.planner.report(self.plan, self.job, epoch)
+        fed = min(len(kept), len(sampled) - 1)
+        if ahead := self.core.planner.record(self.last, self.reply, kept, fed, epoch):
+            self.core.scheduler.submit(ahead)
+        self.reuse = self.core.planner.report(self.plan, self.last, self.job, epoch)
         return len(kept)
 
 
 class Core:
-    def __init__(self, recurrent, history="live", engine=FakeEngine, reply_length=6, **limits):
+    def __init__(
+        self, recurrent, history="live", engine=FakeEngine, reply_length=6, shift="off", **limits
+    ):
         self.limits = fake_limits(recurrent, **limits)
         self.engine = engine(
             self.limits,
             lambda state, lane: CLOSE if lane.drawn == reply_length else 97 + state % 26,
         )
         self.scheduler = Scheduler(self.engine, self.limits)
-        self.planner = Planner(self.limits.ctx, history)
+        self.planner = Planner(self.limits, history, shift=shift)
 
     def submit(self, *messages, max_tokens=1000, stop_after=None, **owner):
         turn = Turn(self, Conversation(messages, **owner), max_tokens, stop_after)

@@ -6,7 +6,7 @@ import pytest
 
 from tests.common.harness import system, user
 from twinkv_common.conversation import Conversation, Message, ToolCall
-from twinkv_common.ledger import Ledger
+from twinkv_common.ledger import Ledger, Setting
 from twinkv_common.spans import SpanScanner
 from twinkv_common.visible import chain
 
@@ -20,7 +20,7 @@ def links(*messages, **more):
 
 def record(ledger, tokens, *messages):
     parent = ledger.find(links(*messages[:-1])).record
-    ledger.add(parent, links(*messages), tokens, len(tokens), 0)
+    ledger.add(parent, links(*messages), tokens, len(tokens), Setting())
 
 
 def found(ledger, *messages, **more):

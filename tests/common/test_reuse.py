@@ -7,7 +7,7 @@ import pytest
 from tests.common.harness import REMINDER, Core, system, user
 from twinkv_common.conversation import Message
 from twinkv_common.errors import ContextOverflowError
-from twinkv_common.scheduler import Finish
+from twinkv_common.job import Finish
 
 pytestmark = pytest.mark.parametrize("recurrent", [False, True], ids=["attention", "hybrid"])
 SYSTEM, GO = system("Be careful. " * 5), user("Go on.")
@@ -113,11 +113,9 @@ def test_a_conversation_shrinks_from_its_end(recurrent):
         last = core.ask(*messages)
         messages += [last.reply, user("x" * 100)]
     tree = core.scheduler.tree
-    left = [tree.match("", last.plan.tokens).resumable for _ in tree.evictions()]
+    left = [tree.match("", last.tokens).resumable for _ in tree.evictions()]
     assert left[-1] == 0
-    assert all(
-        0 <= before - after < 300 for before, after in pairwise([len(last.plan.tokens), *left])
-    )
+    assert all(0 <= before - after < 300 for before, after in pairwise([len(last.tokens), *left]))
 
 
 def test_short_prompts_cannot_starve_a_long_one(recurrent):

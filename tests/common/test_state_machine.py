@@ -1,4 +1,4 @@
-"""Random rewrites, forks, evictions, cancellations and failures never give a wrong state."""
+"""Random rewrites, forks, evictions, shifts, drafts and failures never give a wrong state."""
 
 import re
 import sys
@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 from tests.common.harness import CLOSE, OPEN, Core, ToyTemplate, decode, system, user
 from tests.fake_engine import FakeEngine, digest
 from twinkv_common.errors import ContextOverflowError
-from twinkv_common.scheduler import Finish
+from twinkv_common.job import Finish
 
 SPAN = re.compile(r"\n?<system-reminder>(.*?)</system-reminder>")
 OWNERS = [("", ""), ("", "chat-2"), ("other", "")]
@@ -45,10 +45,17 @@ class Machine(RuleBasedStateMachine):
         history=st.sampled_from(["live", "live", "exact"]),
         cache_bytes=st.sampled_from([440, 700, 3000]),
         reply_length=st.sampled_from([0, 5, 150]),
+        shift=st.sampled_from(["off", "rebuild", "slide"]),
+        ctx=st.sampled_from([200, 400]),
+        draft=st.sampled_from([0, 3]),
+        drafts_from_head=st.booleans(),
+        deterministic=st.sampled_from([False, False, False, True]),
     )
     def begin(self, **options):
+        if options["shift"] == "slide" and (options["recurrent"] or options["deterministic"]):
+            options["shift"] = "rebuild"
         self.core = Core(engine=self.engine, **options)
-        self.exact = options["history"] == "exact"
+        self.exact = self.core.planner.history == "exact"
         self.turns = []
 
     @rule(
@@ -82,13 +89,13 @@ class Machine(RuleBasedStateMachine):
         except ContextOverflowError:
             return
         self.turns.append(turn)
-        sent = ToyTemplate().render(turn.conversation)
-        assert visible(turn.plan.tokens) == visible(sent)
+        sent = ToyTemplate().render(turn.plan.chat.cutter.apply(turn.plan.cut))
+        assert visible(turn.tokens) == visible(sent)
         seen = iter(SPAN.findall(turn.context))
         assert all(span in seen for span in SPAN.findall(decode(sent)))
         assert all(span[0] == str(OWNERS.index(owner)) for span in SPAN.findall(turn.context))
-        assert (turn.plan.hidden or 0) == len(turn.plan.tokens) - len(sent)
-        assert not self.exact or turn.plan.tokens == sent
+        assert (turn.plan.hidden or 0) == len(turn.tokens) - len(sent)
+        assert not self.exact or turn.tokens == sent
         self.tick(ticks)
 
     @rule(ticks=st.sampled_from([1, 3, 20, 200]))

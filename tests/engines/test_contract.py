@@ -85,7 +85,7 @@ def test_a_mixed_batch_equals_each_row_alone(backend, name):
         engine.start(lane, engine.open(None, 0, len(tokens)), None, RAW, tokens, [])
         feed(engine, lane, tokens[:-last])
         rows.append(Row(lane, tokens[-last:], True))
-    for tokens, sample in zip(texts, engine.step(rows), strict=True):
+    for tokens, [sample] in zip(texts, engine.step(rows), strict=True):
         same(sample.logits, cold(engine, tokens))
 
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.models import CACHE_DIR, HYBRID
+from tests.models import CACHE_DIR, HYBRID, SMOLLM2
 from tests.serving import COMMAND, command, reply_of, scripted, user
 from twinkv_server.cli import main, parse
 from twinkv_server.model import Model
@@ -70,6 +70,9 @@ def test_a_bad_model_folder(refusal, folder, name, content, cause):
         ([HYBRID, "--ctx", "513"], "at most 512"),
         ([HYBRID, "--cache-memory", "1KiB"], "raise --cache-memory"),
         ([HYBRID, "--chat-template", "nowhere.jinja"], "nowhere.jinja"),
+        ([HYBRID, "--context-shift", "slide"], "use rebuild"),
+        ([SMOLLM2, "--speculate", "mtp"], "MLX conversions drop it"),
+        ([HYBRID, "--mtp-head", "nowhere"], "nowhere is missing"),
         (["--history", "fuzzy"], "one of live, exact"),
         (["--transient-tag", "<note>"], "bare name"),
         (["--parallel", "0"], "--parallel"),

@@ -140,7 +140,7 @@ def read(body: bytes, model: str, memory: Memory, thinks_unasked: bool) -> Excha
         output.effort or _effort(request.thinking),
         _policy(request.tool_choice or _Choice(type="auto"), {t.name for t in tools if t.strict}),
         Format(form.definition, True, "output_config.format") if form else None,
-        secrets.token_urlsafe(24),
+        signature=secrets.token_urlsafe(24),
     )
     compared = (request.diagnostics or _Diagnostics()).previous_message_id
     return Exchange(ask, MessagesWriter(model, ask, memory, compared), bool(request.stream))

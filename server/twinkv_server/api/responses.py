@@ -120,8 +120,6 @@ def read(body: bytes, model: str, memory: Memory) -> Exchange:
     history = _history(request, memory, warnings)
     if not history:
         raise missing("input")
-    if request.truncation == "auto":
-        warnings.add("truncation is not served: an input that is too long is refused")
     if request.top_logprobs:
         warnings.add("logprobs are served by Chat Completions and Completions only")
     tools = dict(_tools(request.tools or [], warnings))
@@ -144,6 +142,7 @@ def read(body: bytes, model: str, memory: Memory) -> Exchange:
         effort=thinking.effort,
         calls=_policy(request, {name for name, tool in tools.items() if tool.strict}),
         format=read_format(form.type, form, "text.format") if form else None,
+        may_cut=request.truncation == "auto",
         signature=f"rs_{secrets.token_hex(12)}",
     )
     shown = {"instructions", "previous_response_id", "max_output_tokens", "temperature", "top_p"}

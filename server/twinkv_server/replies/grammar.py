@@ -1,6 +1,6 @@
 """Structured output: the grammar of one reply, and the token masks that llguidance makes of it."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
 from functools import cached_property
 
 import llguidance
@@ -24,6 +24,16 @@ class Constraint:
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
         self._matcher = matcher
         self.mask = matcher.compute_bitmask()
+
+    def masks(self, draft: Sequence[int]) -> list[bytes]:
+        """For the next token, then after each drafted one for as long as the grammar allows it."""
+        masks, allowed = [self.mask], self._matcher.validate_tokens(list(draft)) if draft else 0
+        for token in draft[:allowed]:
+            self._matcher.consume_token(token)
+            masks.append(self._matcher.compute_bitmask())
+        if allowed:
+            self._matcher.rollback(allowed)
+        return masks
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)

@@ -1,0 +1,89 @@
+"""Qwen3.5's MTP head: one attention layer that guesses the token after next.
+
+Its KV at position t is made from the hidden vector at t - 1 and the token at t, so that like all
+other KV it depends on no later token.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from twinkv_common.spec import ModelSpec
+
+from .cache import Carry, KvPool
+from .kernels import matmul
+from .model import Batch, attention_layer, last_hidden, rms_norm
+from .weights import Weights
+
+
+@partial(jax.jit, static_argnames=("spec", "block"), donate_argnames="pool")
+def follow(
+    spec: ModelSpec,
+    block: int,
+    w: Weights,
+    pool: KvPool,
+    carry: Carry,
+    tokens: Array,
+    x: Array,
+    batch: Batch,
+) -> tuple[KvPool, Array]:
+    """Write the head's KV for a step whose last layer gave `x`. Also returns `x`, normed."""
+    hidden = rms_norm(x, w.norm, spec.norm_eps)
+    before = jnp.concatenate([_carried(carry, batch), hidden[:, :-1]], 1)
+    return _head(spec, block, w, pool, before, tokens, batch)[1], hidden
+
+
+@partial(jax.jit, donate_argnames="carry")
+def carry_on(carry: Carry, hidden: Array, batch: Batch) -> Carry:
+    last = last_hidden(hidden, batch.counts)[:, 0]
+    return Carry(carry.hidden.at[batch.lanes].set(last, mode="drop"))
+
+
+@partial(jax.jit, static_argnames=("spec", "block", "count"), donate_argnames="pool")
+def guess(
+    spec: ModelSpec,
+    block: int,
+    count: int,
+    w: Weights,
+    pool: KvPool,
+    carry: Carry,
+    tokens: Array,
+    batch: Batch,
+) -> tuple[KvPool, Array]:
+    """`[B, count]` guesses. The KV that this writes past a sequence's end is overwritten."""
+
+    def one(
+        state: tuple[KvPool, Array, Array], ahead: Array
+    ) -> tuple[tuple[KvPool, Array, Array], Array]:
+        pool, hidden, tokens = state
+        hidden, pool = _head(
+            spec, block, w, pool, hidden, tokens, batch._replace(starts=batch.starts + ahead)
+        )
+        tokens = matmul(hidden, w.head).argmax(-1)
+        return (pool, hidden, tokens), tokens[:, 0]
+
+    (pool, _, _), guesses = lax.scan(one, (pool, _carried(carry, batch), tokens), jnp.arange(count))
+    return pool, guesses.T
+
+
+def _carried(carry: Carry, batch: Batch) -> Array:
+    return carry.hidden.at[batch.lanes].get(mode="clip")[:, None]
+
+
+def _head(
+    spec: ModelSpec,
+    block: int,
+    w: Weights,
+    pool: KvPool,
+    hidden: Array,
+    tokens: Array,
+    batch: Batch,
+) -> tuple[Array, KvPool]:
+    embedded = w.embedding[tokens].astype(jnp.float32)
+    embedded = rms_norm(embedded, w.mtp["pre_fc_norm_embedding.weight"], spec.norm_eps)
+    hidden = rms_norm(hidden, w.mtp["pre_fc_norm_hidden.weight"], spec.norm_eps)
+    x = matmul(jnp.concatenate([embedded, hidden], -1), w.mtp["fc.weight"])
+    x, pool = attention_layer(spec, block, w.mtp, pool, x, batch)
+    return rms_norm(x, w.mtp["norm.weight"], spec.norm_eps), pool
