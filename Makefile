@@ -23,6 +23,7 @@ bench: .venv/dev.stamp
 	$(BIN)/python -m bench.agent_trace
 	$(BIN)/python -m bench.parsers
 	$(BIN)/python -m bench.mask
+	$(BIN)/python -m bench.speculation
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "twinkv needs Python 3.11 or later: make PYTHON=python3.12 ...")'
