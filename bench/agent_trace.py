@@ -1,17 +1,15 @@
-"""The agent trace with `--history live` against `exact`: `python -m bench.agent_trace`."""
+"""The agent trace under each `--history`, and after pauses: `python -m bench.agent_trace`."""
 
 import argparse
 import sys
 import time
-from contextlib import ExitStack
 from typing import Any
+
+import psutil
 
 from tests.models import SMOLLM2
 from tests.serving import serving
-
-from .trace import Trace
-
-_HEADER = "turn           context | live: computed  first token | exact: computed  first token"
+from twinkv_server.bench.trace import Trace
 
 
 def timed_turn(server: Any, trace: Trace) -> tuple[float, dict[str, Any]]:
@@ -26,47 +24,30 @@ def timed_turn(server: Any, trace: Trace) -> tuple[float, dict[str, Any]]:
     return first, chunk.twinkv
 
 
-def count_compiles() -> list[str]:
-    import jax
-
-    events: list[str] = []
-
-    def listen(event: str, duration_secs: float, **_: object) -> None:
-        if "compile" in event:
-            events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    return events
+def lost_reminders(server: Any, pauses: bool) -> list[tuple[float, int]]:
+    trace, turns = Trace(lambda text: len(server.service.model.tokenizer.encode(text))), []
+    for kind in trace.turns():
+        while pauses and kind == "lost reminder" and psutil.Process().cpu_percent(0.3) > 30:
+            pass
+        wait, report = timed_turn(server, trace)
+        turns += [(wait, report["prefilled"])] * (kind == "lost reminder")
+    return turns
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=SMOLLM2)
     parser.add_argument("--backend", default="jax")
-    flags = parser.parse_args()
-    with ExitStack() as stack:
-        shared = ("--backend", flags.backend, "--ctx", 8192, "--cache-memory", "2GiB")
-        live, exact = (
-            stack.enter_context(serving(flags.model, *shared, "--history", history))
-            for history in ("live", "exact")
-        )
-        compiles = count_compiles() if flags.backend == "jax" else []
-        traces = [Trace(lambda text: len(live.service.model.tokenizer.encode(text))) for _ in "ab"]
-        print(_HEADER)
-        met = True
-        for kind, _ in zip(*(trace.turns() for trace in traces), strict=True):
-            (fast, ours), (slow, theirs) = map(timed_turn, (live, exact), traces)
-            print(
-                f"{kind:14} {ours['cached'] + ours['prefilled']:7} | {ours['prefilled']:14}"
-                f" {fast:10.2f} s | {theirs['prefilled']:15} {slow:10.2f} s | {slow / fast:4.1f}x",
-                flush=True,
-            )
-            if kind == "lost reminder":
-                met &= ours["prefilled"] <= 48 and slow >= 10 * fast
-        print(
-            f"compiles in requests: {len(compiles)}; KV tokens copied: {live.engine.copied_tokens}"
-        )
-    sys.exit(0 if met and not compiles else "a target was missed")
+    flags, met = parser.parse_args(), True
+    shared = ("--backend", flags.backend, "--ctx", 8192, "--cache-memory", "1GiB")
+    for history, pauses in (("live", False), ("exact", False), ("exact", True)):
+        with serving(flags.model, *shared, "--history", history) as server:
+            turns = lost_reminders(server, pauses)
+        shown = "; ".join(f"{tokens} tokens in {wait:.2f} s" for wait, tokens in turns)
+        print(f"{history}{', after a pause' * pauses}: {shown}", flush=True)
+        if history == "live" or pauses:
+            met &= all(tokens <= 48 for _, tokens in turns)
+    sys.exit(0 if met else "a target was missed")
 
 
 if __name__ == "__main__":

@@ -16,8 +16,7 @@ import httpx
 
 from tests.models import stand_in_model
 from tests.serving import scripted
-
-from .trace import REMINDER, filler
+from twinkv_server.bench.trace import REMINDER, filler
 
 _TARGET_MS = 50
 

@@ -11,8 +11,9 @@ from typing import Any
 
 from tests.models import SMOLLM2
 from tests.serving import serving
+from twinkv_server.bench import trace
 
-_CODE = "".join(Path(__file__).with_name("trace.py").read_text().splitlines(keepends=True)[:30])
+_CODE = "".join(Path(trace.__file__).read_text().splitlines(keepends=True)[:30])
 _EDIT = f"# The file:\n{_CODE}\n# The same file, with `filler` renamed to `padding`:\n{_CODE[:60]}"
 _PROSE = (
     "<|im_start|>user\nWrite a story about a lighthouse keeper.<|im_end|>\n<|im_start|>assistant\n"

@@ -47,6 +47,11 @@ class Row(NamedTuple):
     # One for each draw, or none. Token t may be drawn if bit t % 8 of byte t // 8 is set.
     masks: Sequence[bytes] = ()
     drafted: int = 0  # how many of the tokens, after a first one, are guesses
+    again: bool = False  # a hint: the lane's next row will be just the token that this one draws
+
+    def agrees(self, turn: int, token: int) -> bool:
+        """Whether that draw was the guess that follows it, so that another draw is due."""
+        return turn < self.drafted and token == self.tokens[turn + 1]
 
 
 class Sample(NamedTuple):

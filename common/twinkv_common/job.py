@@ -7,6 +7,7 @@ from enum import Enum, auto
 from .engine import Sample, Sampling
 from .tree import Mark, Match, Slide
 
+IDLE_JOBS = 16  # the most that wait; older ones are dropped
 SLID = "\0"  # begins the name of a space whose states are approximate
 
 

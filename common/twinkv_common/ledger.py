@@ -54,6 +54,10 @@ class Record:
         return tokens.tolist()
 
     @property
+    def length(self) -> int:
+        return sum(len(record.new_tokens) for record in self.lineage())
+
+    @property
     def nbytes(self) -> int:
         return len(self.new_tokens) * self.new_tokens.itemsize + len(self.new_links) * _LINK_BYTES
 
@@ -97,7 +101,7 @@ class Ledger:
     ) -> None:
         """Record a context. `links` and `tokens` are whole, and start with those of `parent`."""
         old_links = parent.links() if parent else []
-        old_tokens = sum(len(record.new_tokens) for record in parent.lineage()) if parent else 0
+        old_tokens = parent.length if parent else 0
         new_links = list(links[max(len(old_links) - 1, 0) :])
         if old_links:
             # The context holds the reply as it was sampled, whatever the request left of it.

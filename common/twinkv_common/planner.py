@@ -1,5 +1,6 @@
 """Turns a conversation into the tokens that the model will see, and accounts for them after."""
 
+from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -8,7 +9,8 @@ from typing import Literal
 
 from .conversation import Conversation, Message
 from .errors import ContextOverflowError, RequestError
-from .job import SLID, Job, Prompt
+from .expectation import next_request
+from .job import IDLE_JOBS, SLID, Job, Prompt
 from .ledger import Ledger, Lookup, Setting, name
 from .plan import Chat, Plan, Renderer, Report
 from .shift import Cut, Cutter, ShiftMode, surviving
@@ -39,6 +41,7 @@ class Planner:
         self._scanner = SpanScanner([*DEFAULT_TAGS, *extra_tags])
         self._slides = count()
         self._reported_epoch = 0
+        self._anticipated: deque[tuple[Job, bytes]] = deque(maxlen=IDLE_JOBS)
         self.ledger = Ledger()
 
     def plan_text(self, tokens: list[int]) -> Plan:
@@ -92,23 +95,46 @@ class Planner:
 
     def record(
         self, plan: Plan, reply: Message, tokens: Sequence[int], fed: int, epoch: int
-    ) -> Job | None:
-        """Note a finished reply to a chat, and return any idle work that prepares the next cut.
+    ) -> None:
+        """Note a finished reply to a chat.
 
         `tokens` spell the reply, with no end-of-turn token. The model has consumed the first `fed`.
         """
         chat, prompt = plan.chat, plan.prompt
         assert chat
-        context, ahead = [*prompt.tokens, *tokens], None
-        if chat.shift == "rebuild" and self.prepares_cuts and len(context) > self._ctx // 2:
-            # If the template refuses this cut, the turn that needs it will say so.
-            with suppress(RequestError):
-                ahead = self._prepare_cut(plan, chat, len(context))
+        context = [*prompt.tokens, *tokens]
+        # If the template refuses this cut, the turn that needs it will say so.
+        with suppress(RequestError):
+            if plan.next_cut is None and self._nears_a_cut(chat, len(context)):
+                excess = self._ctx - (plan.hidden or 0) - chat.cutter.high_water
+                plan.next_cut = chat.cutter.deepen(plan.cut, excess)
         index, tools = len(chat.conversation.messages), chat.conversation.tools
         links = [*chat.links, reply_link(chat.links[-1], reply, index, tools)]
         setting = Setting(prompt.space, plan.cut, plan.next_cut, epoch)
         self.ledger.add(plan.record, links, context, len(prompt.tokens) + fed, setting)
-        return ahead
+
+    def anticipate(self, plan: Plan, reply: Message, tokens: Sequence[int]) -> list[Job]:
+        """After `record`: idle work for the next turn. It renders, so keep it off the device."""
+        chat, context, prompts = plan.chat, [*plan.prompt.tokens, *tokens], []
+        assert chat
+        with suppress(RequestError):
+            if plan.next_cut is not None and self._nears_a_cut(chat, len(context)):
+                ahead = self._afresh(chat, plan.next_cut, plan.prompt.space)
+                self._place_marks(ahead, chat, None)
+                prompts.append(ahead.prompt)
+            # A call's result comes at once, and changes nothing before it.
+            if self.history == "exact" and not reply.calls:
+                expected = next_request(chat.cutter.apply(plan.cut), reply, self._scanner)
+                # Less its last token, which may merge with the user's first word.
+                head = chat.renderer.render_before(expected, len(expected.messages) - 1, None)[:-1]
+                if common_prefix(context, head) + _WORTH_A_MARK < min(len(context), len(head)):
+                    prompts.append(Prompt(head, lasting=False, space=plan.prompt.space))
+        jobs = [Job(prompt, idle=True) for prompt in prompts if len(prompt.tokens) < self._ctx]
+        keys = {link.key for link in chat.links}
+        for job, key in list(self._anticipated):
+            job.cancelled |= key in keys  # its conversation has moved on
+        self._anticipated.extend((job, chat.links[-1].key) for job in jobs)
+        return jobs
 
     def report(self, first: Plan, last: Plan, job: Job, epoch: int) -> Report:
         """`last` is the plan after any shifts in mid-reply."""
@@ -154,15 +180,9 @@ class Planner:
         lasting = len(tokens) >= _SHORT_PROMPT or any(link.is_reply for link in chat.links)
         return Plan(Prompt(tokens, {}, lasting, space), chat, cut=cut)
 
-    def _prepare_cut(self, plan: Plan, chat: Chat, length: int) -> Job | None:
-        if length < chat.cutter.high_water:
-            return None
-        if plan.next_cut is None:
-            excess = self._ctx - (plan.hidden or 0) - chat.cutter.high_water
-            plan.next_cut = chat.cutter.deepen(plan.cut, excess)
-        ahead = self._afresh(chat, plan.next_cut, plan.prompt.space)
-        self._place_marks(ahead, chat, None)
-        return Job(ahead.prompt, idle=True) if len(ahead.prompt.tokens) < self._ctx else None
+    def _nears_a_cut(self, chat: Chat, length: int) -> bool:
+        is_long = chat.shift == "rebuild" and self.prepares_cuts and length > self._ctx // 2
+        return is_long and length >= chat.cutter.high_water
 
     def _stateless_cut(self, chat: Chat, reply: int) -> Cut:
         return chat.cutter.deepen(
@@ -215,7 +235,7 @@ class Planner:
         """Ask for checkpoints where later requests are likely to part from this one."""
         conversation, prompt = chat.cutter.apply(plan.cut), plan.prompt
         messages = conversation.messages
-        start = len(plan.record.tokens()) if plan.record else 0
+        start = plan.record.length if plan.record else 0
         wanted: dict[int, Mark] = {}
         # For a span right after the reply, that reply's own checkpoint will do.
         for index in range(len(messages) - 1, -1 if after is None else after + 1, -1):

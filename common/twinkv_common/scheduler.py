@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import count, takewhile
 
 from .engine import CacheFullError, Engine, Row, Sample, Sampling
-from .job import Finish, Job
+from .job import IDLE_JOBS, Finish, Job
 from .sizing import Limits
 from .speculation import Drafter
 from .tree import Lease, Mark, Match, PrefixTree, common_prefix
@@ -16,7 +16,6 @@ _REPLY_MARGIN = 128
 _WORTH_SHARING = 16
 # One step in this many prefills the oldest request first, which shorter ones could starve.
 _FAIR_STEP = 4
-_IDLE_JOBS = 16
 
 
 @dataclass(eq=False)
@@ -39,7 +38,7 @@ class Scheduler:
         self._engine = engine
         self._limits = limits
         self._waiting: deque[Job] = deque()
-        self._idle: deque[Job] = deque(maxlen=_IDLE_JOBS)
+        self._idle: deque[Job] = deque(maxlen=IDLE_JOBS)
         self._running: list[_Run] = []  # oldest first
         self._steps = count(1)
         self.tree = PrefixTree(engine, limits.checkpoint_tokens)
@@ -63,8 +62,9 @@ class Scheduler:
                 self._finish(run, Finish.CANCELLED)
             elif run.job.idle and self._waiting:
                 self._pause(run)
-        if self._idle and not self._waiting and not self._running:
-            self._waiting.append(self._idle.popleft())
+        while self._idle and not self._waiting and not self._running:
+            if not (job := self._idle.popleft()).cancelled:
+                self._waiting.append(job)
         self._grow()
         self._admit()
         # Rounding depends on a step's shape, so for the same bits each row goes alone.
@@ -189,12 +189,13 @@ class Scheduler:
 
     def _step(self, batch: list[tuple[_Run, int]]) -> None:
         drafts, rows = self._drafts([run for run, _ in batch]), []
+        steady = self._is_steady([run for run, _ in batch]) and not any(drafts.values())
         for run, size in batch:
             tokens = run.tokens[run.position : run.position + size]
             draft, last = drafts.get(run.lane, []), size == run.pending
             if masks := (run.job.listener.masks(draft) if last else ()):
                 draft = draft[: len(masks) - 1]
-            rows.append(Row(run.lane, tokens + draft, last, masks, len(draft)))
+            rows.append(Row(run.lane, tokens + draft, last, masks, len(draft), steady))
         results = zip((run for run, _ in batch), rows, self._engine.step(rows), strict=True)
         ends, kept = [], {}
         for run, row, samples in results:
@@ -210,6 +211,16 @@ class Scheduler:
                 self._finish(run, finish)
             elif len(run.tokens) >= self._limits.ctx:
                 self._shift(run)
+
+    def _is_steady(self, runs: list[_Run]) -> bool:
+        """Whether the next step will be of these same replies, one token each, unless one stops."""
+        return len(runs) == len(self._running) and all(
+            run.pending == 1
+            and len(run.tokens) < run.capacity
+            and len(run.job.reply) + 1 < run.job.max_tokens
+            and not (self._limits.drafts_from_head and run.drafter.ready)
+            for run in runs
+        )
 
     def _drafts(self, runs: list[_Run]) -> dict[int, list[int]]:
         most = self._limits.draft

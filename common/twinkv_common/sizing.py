@@ -37,6 +37,10 @@ class Limits:
     slides: bool = False  # whether `Engine.slide` will be called
 
     @property
+    def itemsize(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
     def recurrent(self) -> bool:
         return self.checkpoint_tokens > 0
 
@@ -50,11 +54,18 @@ def size_for(
     cache_bytes: int | None = None,
     speculate: Speculate = "off",
     deterministic: bool = False,
+    slides: bool = False,
 ) -> Limits:
     """Fill in what the user left open. A lone request of any legal length fits the result."""
     if ctx and ctx > spec.max_positions:
         raise StartupError(
             f"--ctx {ctx} is past the model's limit: use at most {spec.max_positions}"
+        )
+    if slides and (spec.delta or deterministic):
+        cause = "this model's recurrent layers would keep the dropped tokens"
+        raise StartupError(
+            "--context-shift slide is unsafe here, as"
+            f" {cause if spec.delta else 'it is not deterministic'}: use rebuild"
         )
     dtype = dtype or _default_dtype(spec, device)
     itemsize = 4 if dtype == "float32" else 2
@@ -62,10 +73,19 @@ def size_for(
     fixed = spec.weight_bytes(itemsize) + lanes * checkpoint
     spare = device.free_bytes - fixed
     if spare < (cache_bytes or 1):
+        smaller = [
+            f"--quantize {bits} ({show_bytes(size)} of weights)"
+            for bits in (() if spec.quantization else (8, 4))
+            if (size := spec.quantized(bits).weight_bytes(itemsize))
+            + lanes * checkpoint
+            + (cache_bytes or 0)
+            < device.free_bytes
+        ]
+        advice = [*smaller[:1], *["a lower --cache-memory"] * (spare > 0), "a smaller model"]
         raise StartupError(
             f"the model needs {show_bytes(fixed)}"
             f"{f' and the cache {show_bytes(cache_bytes)}' if cache_bytes else ''},"
-            f" but {show_bytes(device.free_bytes)} is free: use a smaller model or --cache-memory"
+            f" but {show_bytes(device.free_bytes)} is free: use {', or '.join(advice)}"
         )
     overhead = 2 * (checkpoint + ROOM_STEP * per_token) if checkpoint else 0
 
@@ -90,7 +110,6 @@ def size_for(
     chunk = min({"cpu": 256, "metal": 512, "cuda": 2048}[device.kind], round_up(ctx, ROOM_STEP))
     # Chunks are also the unit of reuse there, so they are smaller.
     chunk //= 4 if deterministic else 1
-    drafts = speculate in ("ngram", "mtp") or (speculate == "auto" and not deterministic)
     return Limits(
         ctx,
         lanes,
@@ -99,16 +118,21 @@ def size_for(
         cache_bytes,
         cache_tokens=cache_bytes // per_token,
         checkpoint_tokens=-(-checkpoint // per_token),
-        draft=(3 if spec.mtp else 7) * drafts,
+        draft=(3 if spec.mtp else 7) * speculates(speculate, deterministic),
         drafts_from_head=spec.mtp,
         # Checking a draft costs a GPU about one step, and a CPU two or three.
         break_even=(2 if device.kind == "cpu" else 1) * (speculate == "auto"),
         deterministic=deterministic,
+        slides=slides,
     )
 
 
+def speculates(speculate: Speculate, deterministic: bool) -> bool:
+    return speculate != "off" and not (speculate == "auto" and deterministic)
+
+
 def _default_dtype(spec: ModelSpec, device: Device) -> Dtype:
-    # Most CPUs have no bfloat16 arithmetic, and convert the weights at every step.
+    # Most CPUs have no bfloat16 arithmetic, and most kernels convert the weights at every step.
     roomy = 2 * spec.weight_bytes(4) < device.free_bytes
     return "float32" if device.kind == "cpu" and roomy else "bfloat16"
 

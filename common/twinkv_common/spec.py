@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from .errors import StartupError
+from .quantization import Packing, Quantization
 from .rope import Rope
 
 Architecture = Literal["llama", "qwen3", "qwen3_5"]
@@ -47,6 +48,7 @@ class ModelSpec:
     mlp_bias: bool
     rope: Rope
     delta: DeltaNet | None
+    quantization: Quantization | None = None
     mtp: bool = False  # whether the MTP head is loaded: one more attention layer, and one vector
 
     @staticmethod
@@ -81,7 +83,25 @@ class ModelSpec:
         return self.recurrent_layers.count(True) * layer + self.mtp * self.width * 4
 
     def weight_bytes(self, itemsize: int) -> int:
-        return sum(map(math.prod, self.tensor_shapes().values())) * itemsize
+        shapes = self.tensor_shapes()
+        packings = self.quantization.packings(shapes) if self.quantization else {}
+        each = {name: p.bits / 8 + 2 * itemsize / p.group for name, p in packings.items()}
+        return int(sum(math.prod(s) * each.get(name, itemsize) for name, s in shapes.items()))
+
+    def quantized(self, bits: int | None) -> "ModelSpec":
+        """As `--quantize` would have it."""
+        if bits and self.quantization and self.quantization.usual.bits != bits:
+            raise StartupError(
+                f"this checkpoint is already {self.quantization.usual.bits}-bit:"
+                " drop --quantize, or give the bfloat16 original"
+            )
+        if not bits or self.quantization:
+            return self
+        return replace(self, quantization=Quantization(Packing(bits)))
+
+    def packed_at_load(self) -> dict[str, Packing]:
+        chosen = self.quantization
+        return chosen.packings(self.tensor_shapes()) if chosen and not chosen.stored else {}
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every weight, under its Hugging Face name less the prefix of the text model."""
@@ -139,8 +159,7 @@ def _read(architecture: Architecture, config: Mapping[str, Any]) -> ModelSpec:
             raise ValueError(f"{key} is {value!r}")
         return value
 
-    if config.get("quantization") or config.get("quantization_config"):
-        raise StartupError("this checkpoint is quantised: use its bfloat16 original")
+    quantization = Quantization.from_config(config)
     if config.get("hidden_act", "silu") != "silu":
         raise StartupError(f"the activation {config['hidden_act']!r} is not supported, only silu")
     hybrid = architecture == "qwen3_5"
@@ -175,4 +194,5 @@ def _read(architecture: Architecture, config: Mapping[str, Any]) -> ModelSpec:
         delta=DeltaNet(*(size(f"linear_{key}") for key in (*delta_keys, "conv_kernel_dim")))
         if any(recurrent)
         else None,
+        quantization=quantization,
     )

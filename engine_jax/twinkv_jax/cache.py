@@ -65,7 +65,8 @@ def empty_cache(spec: ModelSpec, pages: int, lanes: int, itemsize: int) -> Cache
 
 @partial(jax.jit, donate_argnames="pools")
 def copy_page(pools: list[KvPool], source: Array, target: Array) -> list[KvPool]:
-    return [KvPool(*(part.at[target].set(part[source]) for part in pool)) for pool in pools]
+    copy = jax.jit(lambda part: part.at[target].set(part[source]))  # traced once for all layers
+    return [KvPool(*map(copy, pool)) for pool in pools]
 
 
 @partial(jax.jit, donate_argnames="pools")

@@ -15,6 +15,7 @@ from twinkv_common.spec import ModelSpec
 
 from . import cache, model, mtp
 from .cache import PAGE, KvPool, Live, Slots
+from .kernels import Kernels
 from .pages import PageAllocator
 from .sampling import Sampler
 from .weights import load_weights
@@ -50,13 +51,11 @@ class JaxEngine:
     def __init__(self, files: list[Path], spec: ModelSpec, limits: Limits) -> None:
         self._spec, self._limits = spec, limits
         self._weights = load_weights(files, spec, limits.dtype)
-        self._itemsize = self._weights.embedding.dtype.itemsize
+        self._itemsize = limits.itemsize
         self._page_bytes = PAGE * spec.token_bytes(self._itemsize)
         self._checkpoint_pages = -(-spec.checkpoint_bytes(self._itemsize) // self._page_bytes)
-        # On a GPU each turn of the attention loop costs a round trip to the host.
-        self._block = min(
-            256 if jax.default_backend() == "cpu" else 4096, round_up(limits.ctx, PAGE)
-        )
+        self._kernels = Kernels.choose(spec, limits)
+        self._kernels.settle(self._weights)
         depth = len(spec.recurrent_layers)
         size = next(n for n in (4, 3, 2, 1) if depth % n == 0)
         self._groups = [slice(first, first + size) for first in range(0, depth, size)]
@@ -77,6 +76,9 @@ class JaxEngine:
 
     def warm_up(self) -> None:
         """Compile every program that a request can need."""
+        # Groups of one form share their programs, so one of each is enough.
+        groups, layers = self._groups, self._weights.layers
+        self._groups = list({repr(jax.tree.map(jax.typeof, layers[g])): g for g in groups}.values())
         sequence = self.open(None, 0, 2 + self._limits.draft)
         settings = Sampling(logprobs=1)
         self.start(0, sequence, None, settings, [], [])
@@ -105,7 +107,7 @@ class JaxEngine:
         jax.block_until_ready(self._cache)  # type: ignore[no-untyped-call]
         for handle in list(self._held):
             self.release(handle)
-        self.copied_tokens = 0
+        self._groups, self.copied_tokens = groups, 0
 
     def open(self, source: int | None, length: int, capacity: int) -> int:
         shared = [] if source is None else self._held[source].pages[: _pages_for(length)]
@@ -186,7 +188,9 @@ class JaxEngine:
                 ]
                 layers, slots = [self._weights.layers[n] for n in at], [self._cache[n] for n in at]
                 for n, after in zip(
-                    at, model.replay(self._spec, layers, slots, recorded, batch), strict=True
+                    at,
+                    model.replay(self._spec, self._kernels, layers, slots, recorded, batch),
+                    strict=True,
                 ):
                     self._cache[n] = after
         self._advance(rows, counts.tolist(), batch, hidden)
@@ -226,17 +230,23 @@ class JaxEngine:
         jax.block_until_ready(self._cache[-2:])  # type: ignore[no-untyped-call]
 
     def _run(self, rows: Sequence[Row], size: int, width: int) -> dict[int, list[Sample]]:
-        tokens, batch = self._pack(rows, size, width)
+        tokens, batch, x = self._begin(rows, size, width)
         w, tentative, inputs = self._weights, any(row.drafted for row in rows), []
-        x = hidden = model.embed(w.embedding, tokens)
+        hidden = x
         for group in self._groups:
             x, self._cache[group], recorded = model.run_layers(
-                self._spec, self._block, tentative, w.layers[group], self._cache[group], x, batch
+                self._spec, self._kernels, tentative, w.layers[group], self._cache[group], x, batch
             )
             inputs.append(recorded)
         if self._spec.mtp:
             self._cache[-2], hidden = mtp.follow(
-                self._spec, self._block, w._replace(layers=[]), *self._cache[-2:], tokens, x, batch
+                self._spec,
+                self._kernels,
+                w._replace(layers=[]),
+                *self._cache[-2:],
+                tokens,
+                x,
+                batch,
             )
         if tentative:
             self._tentative = _Tentative(rows, batch, inputs, hidden)
@@ -246,7 +256,9 @@ class JaxEngine:
             return {}
         if width > 1 and not tentative:
             x = model.last_hidden(x, batch.counts)
-        return self._sample(rows, model.project(self._spec.norm_eps, w.norm, w.head, x), x.shape[1])
+        return self._sample(
+            rows, model.project(self._kernels, self._spec.norm_eps, w.norm, w.head, x), x.shape[1]
+        )
 
     def _advance(
         self, rows: Sequence[Row], counts: list[int], batch: model.Batch, hidden: jax.Array
@@ -257,29 +269,31 @@ class JaxEngine:
             self._cache[-1] = mtp.carry_on(self._cache[-1], hidden, batch)
 
     def _guess(self, rows: Sequence[Row], size: int) -> list[list[int]]:
-        w, inputs = self._weights._replace(layers=[]), self._pack(rows, size, 1)
+        w, inputs = self._weights._replace(layers=[]), self._begin(rows, size, 1)[:2]
         self._cache[-2], guesses = mtp.guess(
-            self._spec, self._block, self._limits.draft, w, *self._cache[-2:], *inputs
+            self._spec, self._kernels, self._limits.draft, w, *self._cache[-2:], *inputs
         )
         return list(guesses.tolist())
 
-    def _pack(self, rows: Sequence[Row], size: int, width: int) -> tuple[jax.Array, model.Batch]:
-        tokens = np.zeros((size, width), np.int32)
-        lanes = np.full(size, self._limits.lanes, np.int32)
-        starts, counts = np.zeros((2, size), np.int32)
-        table = np.zeros((size, round_up(self._limits.ctx, self._block) // PAGE), np.int32)
-        for n, row in enumerate(rows):
+    def _begin(
+        self, rows: Sequence[Row], size: int, width: int
+    ) -> tuple[jax.Array, model.Batch, jax.Array]:
+        pages = round_up(self._limits.ctx, self._kernels.block) // PAGE
+        packed = np.zeros((size, width + 3 + pages), np.int32)
+        packed[:, width] = self._limits.lanes
+        for line, row in zip(packed, rows, strict=False):
             held = self._lanes[row.lane].sequence
             if held.length + len(row.tokens) > len(held.pages) * PAGE:
                 raise ValueError(f"lane {row.lane} ran past its reserved room")
-            tokens[n, : len(row.tokens)] = row.tokens
-            lanes[n], starts[n], counts[n] = row.lane, held.length, len(row.tokens)
-            table[n, : len(held.pages)] = held.pages
-        on_device = jax.device_put([tokens, lanes, starts, counts, table])
-        return on_device[0], model.Batch(*on_device[1:])
+            line[: len(row.tokens)] = row.tokens
+            rest = [row.lane, held.length, len(row.tokens), *held.pages]
+            line[width : width + len(rest)] = rest
+        begun: tuple[jax.Array, model.Batch, jax.Array]
+        begun = model.begin(self._weights.embedding, packed, width)
+        return begun
 
     def _sample(
-        self, rows: Sequence[Row], logits: jax.Array, width: int
+        self, rows: Sequence[Row], logits: list[jax.Array], width: int
     ) -> dict[int, list[Sample]]:
         """Draw in rounds, as each draw changes the penalties of the next."""
         samples: dict[int, list[Sample]] = {row.lane: [] for row in rows}
@@ -294,7 +308,7 @@ class JaxEngine:
             for n, arrays in jax.device_get(drawn).items():
                 row = going[n]
                 samples[row.lane].append(sample := self._lanes[row.lane].sampler.finish(*arrays))
-                if turn == row.drafted or sample.token != row.tokens[turn + 1]:
+                if not row.agrees(turn, sample.token):
                     del going[n]
         return samples
 

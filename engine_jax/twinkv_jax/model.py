@@ -10,7 +10,8 @@ from jax import Array, lax
 from twinkv_common.spec import ModelSpec
 
 from .cache import PAGE, Cache, KvPool, Slots, from_bits, to_bits
-from .kernels import delta_rule, matmul, paged_attention
+from .kernels import Kernels
+from .packed import Matrix, take_rows
 from .weights import Tensors
 
 
@@ -23,9 +24,12 @@ class Batch(NamedTuple):
     table: Array  # [B, pages]
 
 
-@jax.jit
-def embed(embedding: Array, tokens: Array) -> Array:
-    return embedding[tokens].astype(jnp.float32)
+@partial(jax.jit, static_argnames="width")
+def begin(embedding: Matrix, packed: Array, width: int) -> tuple[Array, Batch, Array]:
+    """The tokens, the batch and the embeddings. One transfer brings each row's first two."""
+    tokens, (lanes, starts, counts) = packed[:, :width], packed[:, width : width + 3].T
+    batch = Batch(lanes, starts, counts, packed[:, width + 3 :])
+    return tokens, batch, take_rows(embedding, tokens)
 
 
 class Recurrence(NamedTuple):
@@ -36,10 +40,10 @@ class Recurrence(NamedTuple):
     b: Array
 
 
-@partial(jax.jit, static_argnames=("spec", "block", "tentative"), donate_argnames="cache")
+@partial(jax.jit, static_argnames=("spec", "kernels", "tentative"), donate_argnames="cache")
 def run_layers(
     spec: ModelSpec,
-    block: int,
+    kernels: Kernels,
     tentative: bool,
     layers: list[Tensors],
     cache: Cache,
@@ -54,56 +58,64 @@ def run_layers(
     inputs = []
     for w, held in zip(layers, cache, strict=True):
         if isinstance(held, KvPool):
-            x, held = attention_layer(spec, block, w, held, x, batch)
+            x, held = attention_layer(spec, kernels, w, held, x, batch)
         else:
             assert isinstance(held, Slots)
-            x, after, recurrence = _delta_layer(spec, w, held, x, batch)
+            x, after, recurrence = _delta_layer(spec, kernels, w, held, x, batch)
             held = held if tentative else after
             inputs += [recurrence] * tentative
         updated.append(held)
     return x, updated, inputs
 
 
-@partial(jax.jit, static_argnames="spec", donate_argnames="slots")
+@partial(jax.jit, static_argnames=("spec", "kernels"), donate_argnames="slots")
 def replay(
     spec: ModelSpec,
+    kernels: Kernels,
     layers: list[Tensors],
     slots: list[Slots],
     inputs: list[Recurrence],
     batch: Batch,
 ) -> list[Slots]:
     """Advance recurrent states over the first `batch.counts` tokens of a tentative step."""
-    return [_recur(spec, *layer, batch)[1] for layer in zip(layers, slots, inputs, strict=True)]
+    return [
+        _recur(spec, kernels, *layer, batch)[1] for layer in zip(layers, slots, inputs, strict=True)
+    ]
 
 
+# Traced once for each shape, however many layers there are.
+@partial(jax.jit, static_argnames=("spec", "kernels"))
 def attention_layer(
-    spec: ModelSpec, block: int, w: Tensors, pool: KvPool, x: Array, batch: Batch
+    spec: ModelSpec, kernels: Kernels, w: Tensors, pool: KvPool, x: Array, batch: Batch
 ) -> tuple[Array, KvPool]:
     with jax.named_scope("attention"):
         normed = rms_norm(x, w["input_layernorm.weight"], spec.norm_eps)
-        mixed, pool = _attention(spec, block, w, pool, normed, batch)
-    return _with_mlp(spec, w, x + mixed), pool
+        mixed, pool = _attention(spec, kernels, w, pool, normed, batch)
+    return _with_mlp(spec, kernels, w, x + mixed), pool
 
 
+@partial(jax.jit, static_argnames=("spec", "kernels"))
 def _delta_layer(
-    spec: ModelSpec, w: Tensors, slots: Slots, x: Array, batch: Batch
+    spec: ModelSpec, kernels: Kernels, w: Tensors, slots: Slots, x: Array, batch: Batch
 ) -> tuple[Array, Slots, Recurrence]:
     with jax.named_scope("delta_net"):
         normed = rms_norm(x, w["input_layernorm.weight"], spec.norm_eps)
-        qkv, a, b, z = (_linear(normed, w, f"linear_attn.in_proj_{n}") for n in ("qkv", *"abz"))
+        qkv, a, b, z = (
+            _linear(kernels, normed, w, f"linear_attn.in_proj_{n}") for n in ("qkv", *"abz")
+        )
         # Rounded as the window stores them, so that a result does not depend on where chunks end.
         inputs = Recurrence(to_bits(qkv, slots.window), a, b)
-        out, slots = _recur(spec, w, slots, inputs, batch)
+        out, slots = _recur(spec, kernels, w, slots, inputs, batch)
         out = rms_norm(out, w["linear_attn.norm.weight"], spec.norm_eps).reshape(z.shape)
-        mixed = _linear(out * jax.nn.silu(z), w, "linear_attn.out_proj")
-    return _with_mlp(spec, w, x + mixed), slots, inputs
+        mixed = _linear(kernels, out * jax.nn.silu(z), w, "linear_attn.out_proj")
+    return _with_mlp(spec, kernels, w, x + mixed), slots, inputs
 
 
-def _with_mlp(spec: ModelSpec, w: Tensors, x: Array) -> Array:
+def _with_mlp(spec: ModelSpec, kernels: Kernels, w: Tensors, x: Array) -> Array:
     with jax.named_scope("mlp"):
         normed = rms_norm(x, w["post_attention_layernorm.weight"], spec.norm_eps)
-        gate, up = (_linear(normed, w, f"mlp.{name}_proj") for name in ("gate", "up"))
-        return x + _linear(jax.nn.silu(gate) * up, w, "mlp.down_proj")
+        gate, up = (_linear(kernels, normed, w, f"mlp.{name}_proj") for name in ("gate", "up"))
+        return x + _linear(kernels, jax.nn.silu(gate) * up, w, "mlp.down_proj")
 
 
 @partial(jax.jit, static_argnames="spec", donate_argnames="pools")
@@ -124,19 +136,19 @@ def last_hidden(x: Array, counts: Array) -> Array:
     return jnp.take_along_axis(x, jnp.maximum(counts - 1, 0)[:, None, None], axis=1)
 
 
-@partial(jax.jit, static_argnames="eps")
-def project(eps: float, norm: Array, head: Array, x: Array) -> Array:
-    """Logits `[B * T, vocab]` from `x [B, T, width]`."""
-    return matmul(rms_norm(x.reshape(-1, x.shape[-1]), norm, eps), head)
+@partial(jax.jit, static_argnames=("kernels", "eps"))
+def project(kernels: Kernels, eps: float, norm: Array, head: Matrix, x: Array) -> list[Array]:
+    """`B * T` rows of logits from `x [B, T, width]`."""
+    return list(kernels.matmul(rms_norm(x.reshape(-1, x.shape[-1]), norm, eps), head))
 
 
 def _attention(
-    spec: ModelSpec, block: int, w: Tensors, pool: KvPool, x: Array, batch: Batch
+    spec: ModelSpec, kernels: Kernels, w: Tensors, pool: KvPool, x: Array, batch: Batch
 ) -> tuple[Array, KvPool]:
     rows, count, _ = x.shape
-    q = _linear(x, w, "self_attn.q_proj").reshape(rows, count, spec.heads, -1)
+    q = _linear(kernels, x, w, "self_attn.q_proj").reshape(rows, count, spec.heads, -1)
     k, v = (
-        _linear(x, w, f"self_attn.{name}_proj").reshape(rows, count, spec.kv_heads, -1)
+        _linear(kernels, x, w, f"self_attn.{name}_proj").reshape(rows, count, spec.kv_heads, -1)
         for name in "kv"
     )
     q, gate = q[..., : spec.head_dim], q[..., spec.head_dim :]
@@ -156,19 +168,19 @@ def _attention(
     )
     grouped = q.reshape(rows, count, spec.kv_heads, -1, spec.head_dim)
     lengths = batch.starts + batch.counts
-    out = paged_attention(grouped, pool, batch.table, positions, lengths, block).reshape(q.shape)
+    out = kernels.attention(grouped, pool, batch.table, batch.starts, lengths).reshape(q.shape)
     if gate.size:
         out = out * jax.nn.sigmoid(gate)
-    return _linear(out.reshape(rows, count, -1), w, "self_attn.o_proj"), pool
+    return _linear(kernels, out.reshape(rows, count, -1), w, "self_attn.o_proj"), pool
 
 
 def _recur(
-    spec: ModelSpec, w: Tensors, slots: Slots, given: Recurrence, batch: Batch
+    spec: ModelSpec, kernels: Kernels, w: Tensors, slots: Slots, given: Recurrence, batch: Batch
 ) -> tuple[Array, Slots]:
     d = spec.delta
     assert d
     rows, count, _ = given.qkv.shape
-    state, window = (part.at[batch.lanes].get(mode="clip") for part in slots)
+    window = slots.window.at[batch.lanes].get(mode="clip")
     inputs = jnp.concatenate([window, given.qkv], 1)
     window = jax.vmap(partial(lax.dynamic_slice_in_dim, slice_size=d.kernel - 1))(
         inputs, batch.counts
@@ -187,23 +199,19 @@ def _recur(
     )
     real = (jnp.arange(count) < batch.counts[:, None])[..., None]
     rate = jax.nn.softplus(given.a + w["linear_attn.dt_bias"])
-    out, state = delta_rule(
+    steps = (
         q * d.key_dim**-0.5,
         k,
         v.reshape(rows, count, d.value_heads, -1),
         jnp.where(real, -jnp.exp(w["linear_attn.A_log"]) * rate, 0),
         jnp.where(real, jax.nn.sigmoid(given.b), 0),
-        state,
     )
-    slots = Slots(
-        slots.matrix.at[batch.lanes].set(state, mode="drop"),
-        slots.window.at[batch.lanes].set(window, mode="drop"),
-    )
-    return out, slots
+    out, matrix = kernels.delta_rule(steps, slots.matrix, batch.lanes)
+    return out, Slots(matrix, slots.window.at[batch.lanes].set(window, mode="drop"))
 
 
-def _linear(x: Array, w: Tensors, name: str) -> Array:
-    y = matmul(x, w[f"{name}.weight"])
+def _linear(kernels: Kernels, x: Array, w: Tensors, name: str) -> Array:
+    y = kernels.matmul(x, w[f"{name}.weight"])
     return y + w[f"{name}.bias"] if f"{name}.bias" in w else y
 
 

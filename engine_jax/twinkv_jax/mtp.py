@@ -13,15 +13,16 @@ from jax import Array, lax
 from twinkv_common.spec import ModelSpec
 
 from .cache import Carry, KvPool
-from .kernels import matmul
+from .kernels import Kernels
 from .model import Batch, attention_layer, last_hidden, rms_norm
+from .packed import take_rows
 from .weights import Weights
 
 
-@partial(jax.jit, static_argnames=("spec", "block"), donate_argnames="pool")
+@partial(jax.jit, static_argnames=("spec", "kernels"), donate_argnames="pool")
 def follow(
     spec: ModelSpec,
-    block: int,
+    kernels: Kernels,
     w: Weights,
     pool: KvPool,
     carry: Carry,
@@ -32,7 +33,7 @@ def follow(
     """Write the head's KV for a step whose last layer gave `x`. Also returns `x`, normed."""
     hidden = rms_norm(x, w.norm, spec.norm_eps)
     before = jnp.concatenate([_carried(carry, batch), hidden[:, :-1]], 1)
-    return _head(spec, block, w, pool, before, tokens, batch)[1], hidden
+    return _head(spec, kernels, w, pool, before, tokens, batch)[1], hidden
 
 
 @partial(jax.jit, donate_argnames="carry")
@@ -41,10 +42,10 @@ def carry_on(carry: Carry, hidden: Array, batch: Batch) -> Carry:
     return Carry(carry.hidden.at[batch.lanes].set(last, mode="drop"))
 
 
-@partial(jax.jit, static_argnames=("spec", "block", "count"), donate_argnames="pool")
+@partial(jax.jit, static_argnames=("spec", "kernels", "count"), donate_argnames="pool")
 def guess(
     spec: ModelSpec,
-    block: int,
+    kernels: Kernels,
     count: int,
     w: Weights,
     pool: KvPool,
@@ -59,9 +60,9 @@ def guess(
     ) -> tuple[tuple[KvPool, Array, Array], Array]:
         pool, hidden, tokens = state
         hidden, pool = _head(
-            spec, block, w, pool, hidden, tokens, batch._replace(starts=batch.starts + ahead)
+            spec, kernels, w, pool, hidden, tokens, batch._replace(starts=batch.starts + ahead)
         )
-        tokens = matmul(hidden, w.head).argmax(-1)
+        tokens = kernels.matmul(hidden, w.head).argmax(-1)
         return (pool, hidden, tokens), tokens[:, 0]
 
     (pool, _, _), guesses = lax.scan(one, (pool, _carried(carry, batch), tokens), jnp.arange(count))
@@ -74,16 +75,16 @@ def _carried(carry: Carry, batch: Batch) -> Array:
 
 def _head(
     spec: ModelSpec,
-    block: int,
+    kernels: Kernels,
     w: Weights,
     pool: KvPool,
     hidden: Array,
     tokens: Array,
     batch: Batch,
 ) -> tuple[Array, KvPool]:
-    embedded = w.embedding[tokens].astype(jnp.float32)
+    embedded = take_rows(w.embedding, tokens)
     embedded = rms_norm(embedded, w.mtp["pre_fc_norm_embedding.weight"], spec.norm_eps)
     hidden = rms_norm(hidden, w.mtp["pre_fc_norm_hidden.weight"], spec.norm_eps)
-    x = matmul(jnp.concatenate([embedded, hidden], -1), w.mtp["fc.weight"])
-    x, pool = attention_layer(spec, block, w.mtp, pool, x, batch)
+    x = kernels.matmul(jnp.concatenate([embedded, hidden], -1), w.mtp["fc.weight"])
+    x, pool = attention_layer(spec, kernels, w.mtp, pool, x, batch)
     return rms_norm(x, w.mtp["norm.weight"], spec.norm_eps), pool

@@ -24,7 +24,7 @@ class Sampler:
         self, s: Sampling, vocab: int, prompt: Sequence[int], reply: Sequence[int]
     ) -> None:
         self._settings, self._drawn = s, len(reply)
-        self._any_token = np.full(-(-vocab // 8), 255, np.uint8)
+        self._any_token = jax.device_put(np.full(-(-vocab // 8), 255, np.uint8))
         numbers = [s.temperature, s.top_k, s.top_p, s.min_p]
         numbers += [s.repetition_penalty, s.presence_penalty, s.frequency_penalty]
         bias, in_prompt = np.zeros(vocab, np.float32), np.zeros(vocab, bool)

@@ -1,8 +1,7 @@
 """Safetensors to device arrays, one tensor at a time."""
 
-import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,55 +9,84 @@ import numpy as np
 from safetensors import safe_open
 
 from twinkv_common.errors import StartupError
+from twinkv_common.quantization import Packing, plain_name
 from twinkv_common.spec import ModelSpec
 
-Tensors = dict[str, jax.Array]
+from .packed import Matrix, Packed, pack
 
-_PREFIX = re.compile(r"^(model\.language_model\.|language_model\.(model\.)?|model\.)")
+Tensors = dict[str, Any]  # a `Matrix` or a vector
 
 
 class Weights(NamedTuple):
-    embedding: jax.Array
+    embedding: Matrix
     layers: list[Tensors]  # under the checkpoint's names, less `layers.N.`
     norm: jax.Array
-    head: jax.Array
+    head: Matrix
     mtp: Tensors  # less `mtp.` and `layers.0.`; empty unless in use
+
+    @staticmethod
+    def arrange(spec: ModelSpec, tensors: Tensors) -> "Weights":
+        def under(prefix: str) -> Tensors:
+            found = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+            return {k.removeprefix("layers.0."): v for k, v in found.items()}
+
+        layers = [under(f"layers.{n}.") for n in range(len(spec.recurrent_layers))]
+        embedding = tensors["embed_tokens.weight"]
+        head = tensors["embed_tokens.weight" if spec.tied else "lm_head.weight"]
+        return Weights(embedding, layers, tensors["norm.weight"], head, under("mtp."))
+
+
+class _Checkpoint:
+    def __init__(self, files: list[Path]) -> None:
+        self.places: dict[str, tuple[Path, str]] = {}
+        for path in files:
+            with safe_open(path, framework="numpy") as file:
+                self.places |= {plain_name(stored): (path, stored) for stored in file.offset_keys()}
+
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Any:
+        if name not in self.places:
+            raise StartupError(f"the weights lack {name}: get the model again")
+        path, stored = self.places[name]
+        # Opened for each tensor, or every page read so far would count as this process's memory.
+        with safe_open(path, framework="numpy") as file:
+            value = file.get_tensor(stored)
+        if shape and name.endswith("conv1d.weight") and value.shape[-1] == 1:
+            value = value.swapaxes(1, 2)
+        if shape and value.shape != shape:
+            raise StartupError(
+                f"{stored} has shape {value.shape}, but config.json implies {shape}:"
+                " get the model again"
+            )
+        return value
+
+    def read_packed(self, module: str, shape: tuple[int, ...], dtype: str) -> Packed:
+        words, scales = (self.read(f"{module}.{part}") for part in ("weight", "scales"))
+        packing = Packing.of(module, shape[-1], words.shape[-1], scales.shape[-1])
+        biases = self.read(f"{module}.biases", (*shape[:-1], scales.shape[-1]))
+        if words.shape[:-1] != shape[:-1] or scales.shape != biases.shape:
+            raise StartupError(f"{module} has parts of different sizes: get the model again")
+        scales, biases = (part.astype(jnp.dtype(dtype)) for part in (scales, biases))
+        return Packed(words, scales, biases, packing.bits)
 
 
 def load_weights(files: list[Path], spec: ModelSpec, dtype: str) -> Weights:
-    shapes = spec.tensor_shapes()
-    tensors: Tensors = {}
-    converted = False
-    for path in files:
-        with safe_open(path, framework="numpy") as file:
-            for stored in file.keys():  # noqa: SIM118 - not a dict
-                if (name := _PREFIX.sub("", stored)) not in shapes:
-                    continue
-                value = file.get_tensor(stored)
-                if name.endswith("conv1d.weight") and value.shape[-1] == 1:
-                    converted, value = True, value.swapaxes(1, 2)
-                if value.shape != shapes[name]:
-                    raise StartupError(
-                        f"{stored} has shape {value.shape}, but config.json implies"
-                        f" {shapes[name]}: get the model again"
-                    )
-                # Vectors are small, and norms and decay rates want the precision.
-                wanted = jnp.dtype(dtype) if value.ndim == 2 else np.float32
-                tensors[name] = jax.device_put(value.astype(wanted, copy=False))
-    if missing := sorted(shapes.keys() - tensors.keys()):
-        raise StartupError(f"the weights lack {missing[0]}: get the model again")
+    checkpoint, shapes, to_pack = _Checkpoint(files), spec.tensor_shapes(), spec.packed_at_load()
     # Qwen3.5 scales by 1 + w. MLX conversions, known by their convolutions, have the 1 added.
-    for name in tensors:
+    convolution = next((name for name in shapes if name.endswith("conv1d.weight")), None)
+    converted = convolution and checkpoint.read(convolution).shape[-1] == 1
+    tensors: Tensors = {}
+    # The largest first, while there is most room for its copies.
+    for name, shape in sorted(shapes.items(), key=lambda item: -np.prod(item[1])):
+        if f"{(module := name.removesuffix('.weight'))}.scales" in checkpoint.places:
+            tensors[name] = jax.device_put(checkpoint.read_packed(module, shape, dtype))
+            continue
+        # Vectors are small, and norms and decay rates want the precision.
+        is_matrix = len(shape) > 1 and "conv1d" not in name
+        wanted = jnp.dtype(dtype) if is_matrix else np.float32
+        value = checkpoint.read(name, shape).astype(wanted, copy=False)
         as_published = name.startswith("mtp.") or (spec.architecture == "qwen3_5" and not converted)
         if as_published and "norm" in name and "linear_attn" not in name:
-            tensors[name] += 1
-    layers: list[Tensors] = [{} for _ in spec.recurrent_layers]
-    for name, tensor in tensors.items():
-        if name.startswith("layers."):
-            _, index, rest = name.split(".", 2)
-            layers[int(index)][rest] = tensor
-    mtp = {k[4:].removeprefix("layers.0."): v for k, v in tensors.items() if k.startswith("mtp.")}
-    embedding = tensors["embed_tokens.weight"]
-    return Weights(
-        embedding, layers, tensors["norm.weight"], tensors.get("lm_head.weight", embedding), mtp
-    )
+            value = value + 1
+        value = pack(value, to_pack[name]) if name in to_pack else jax.device_put(value)
+        tensors[name] = jax.block_until_ready(value)  # type: ignore[no-untyped-call]
+    return Weights.arrange(spec, tensors)

@@ -11,3 +11,7 @@ def find_device(host_free_bytes: int) -> Device:
     # macOS pages other programs out on demand, so the limit is what Metal lets us wire.
     info = mx.device_info()
     return Device("metal", str(info["device_name"]), int(info["max_recommended_working_set_size"]))
+
+
+def peak_bytes() -> int:
+    return mx.get_peak_memory()

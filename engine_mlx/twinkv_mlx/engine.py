@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx_lm.utils import maybe_set_recommended_wired_limit
@@ -26,6 +26,12 @@ class _Lane:
     sampler: Sampler
 
 
+class _Step(NamedTuple):
+    segments: list[Segment]
+    hidden: mx.array
+    logits: mx.array
+
+
 class MlxEngine:
     def __init__(self, files: list[Path], spec: ModelSpec, limits: Limits) -> None:
         self._spec, self._limits = spec, limits
@@ -44,6 +50,7 @@ class MlxEngine:
         self._lanes: dict[int, _Lane] = {}
         self._tentative: dict[int, tuple[Segment, mx.array]] = {}  # with its hidden vectors
         self._unsettled: set[int] = set()
+        self._ahead: tuple[object, _Step] | None = None  # a step begun early, and its inputs
         mx.clear_cache()
 
     def warm_up(self) -> None:
@@ -76,7 +83,7 @@ class MlxEngine:
 
     def trim(self, sequence: int, length: int) -> None:
         kv = self._sequences[sequence]
-        kv.length = length
+        kv.length, self._ahead = length, None
         # Shrinking costs a copy, so it waits until it gives back more than a step of growth.
         if kv.room > self._room_for(self._room_for(length) + 1):
             kv.room = self._room_for(length)
@@ -93,6 +100,7 @@ class MlxEngine:
             del self._checkpoints[handle]
         else:
             del self._sequences[handle]
+            self._ahead = None
             self._unsettled.discard(handle)
 
     def start(
@@ -104,6 +112,7 @@ class MlxEngine:
         prompt: Sequence[int],
         reply: Sequence[int],
     ) -> None:
+        self._ahead = None
         if checkpoint is None:
             recurrent = empty_recurrent(self._spec, self._dtype)
         else:
@@ -114,17 +123,40 @@ class MlxEngine:
 
     def step(self, rows: Sequence[Row]) -> list[list[Sample]]:
         self._settle()
-        packed: list[int] = []
-        segments = []
+        ahead, self._ahead = self._ahead, None
+        if ahead and ahead[0] == _inputs(rows):
+            step = ahead[1]
+        else:
+            step = self._launch(rows, mx.array([[token for row in rows for token in row.tokens]]))
+        for row, segment in zip(rows, step.segments, strict=True):
+            if row.drafted:
+                self._tentative[row.lane] = segment, step.hidden
+            else:
+                self._advance(row.lane, segment, step.hidden, len(row.tokens))
+        if all(row.again for row in rows):
+            return self._sample_and_go_on(rows, step.logits)
+        samples = self._sample(rows, step.logits)
+        mx.eval(
+            [
+                (s.kv.arrays, self._lanes[r.lane].recurrent)
+                for r, s in zip(rows, step.segments, strict=True)
+            ]
+        )
+        if any(len(row.tokens) - row.drafted > 1 for row in rows):
+            mx.clear_cache()  # each chunk of a prefill leaves temporaries of a new size
+        return samples
+
+    def _launch(self, rows: Sequence[Row], tokens: mx.array) -> _Step:
+        """Start a forward pass. It writes KV past each sequence's end, and changes nothing else."""
+        segments, places, end = [], list[int](), 0
         for row in rows:
             lane = self._lanes[row.lane]
             kv = self._sequences[lane.sequence]
             if kv.length + len(row.tokens) > kv.room:
                 raise ValueError(f"lane {row.lane} ran past its reserved room")
-            span = slice(len(packed), len(packed) + len(row.tokens))
+            span = slice(end, end := end + len(row.tokens))
             segments.append(Segment(span, kv, list(lane.recurrent), [] if row.drafted else None))
-            packed += row.tokens
-        tokens = mx.array([packed])
+            places += range(end - 1 - row.drafted, end) if row.sample else ()
         hidden = self._forward.hidden(tokens, segments)
         if self._spec.mtp:
             before = [
@@ -133,28 +165,23 @@ class MlxEngine:
                 for part in (s.recurrent[-1].matrix, hidden[:, s.tokens][:, :-1])
             ]
             self._forward.head(tokens, mx.concatenate(before, axis=1), segments)  # for its KV
-        places: list[int] = []
-        for row, segment in zip(rows, segments, strict=True):
-            if row.drafted:
-                self._tentative[row.lane] = segment, hidden
-            else:
-                self._advance(row.lane, segment, hidden, len(row.tokens))
-            places += (
-                range(segment.tokens.stop - 1 - row.drafted, segment.tokens.stop)
-                if row.sample
-                else ()
-            )
         logits = self._forward.logits(hidden[0, mx.array(places)]) if places else mx.zeros(0)
-        states = [
-            (s.kv.arrays, self._lanes[row.lane].recurrent)
-            for row, s in zip(rows, segments, strict=True)
-        ]
+        states = [(s.kv.arrays, None if s.inputs else s.recurrent) for s in segments]
         mx.async_eval(logits, states)  # type: ignore[no-untyped-call]
-        samples = self._sample(rows, logits)
-        mx.eval(states)
-        if any(len(row.tokens) - row.drafted > 1 for row in rows):
-            mx.clear_cache()  # each chunk of a prefill leaves temporaries of a new size
+        return _Step(segments, hidden, logits)
+
+    def _sample_and_go_on(self, rows: Sequence[Row], logits: mx.array) -> list[list[Sample]]:
+        """Queue the next step before this one's tokens are read, so that the device never waits."""
+        drawn = [self._draw(row, logits[n], 0) for n, row in enumerate(rows)]
+        mx.async_eval(drawn)  # type: ignore[no-untyped-call]
+        following = self._launch(rows, mx.stack([arrays["token"] for arrays in drawn])[None])
+        samples = [[finish(arrays)] for arrays in drawn]
+        expected = [row._replace(tokens=[s.token]) for row, [s] in zip(rows, samples, strict=True)]
+        self._ahead = _inputs(expected), following
         return samples
+
+    def _draw(self, row: Row, logits: mx.array, turn: int) -> dict[str, mx.array]:
+        return self._lanes[row.lane].sampler.draw(logits, row.masks[turn] if row.masks else None)
 
     def commit(self, kept: Mapping[int, int]) -> None:
         for lane, consumed in kept.items():
@@ -162,6 +189,7 @@ class MlxEngine:
         mx.eval([self._lanes[lane].recurrent for lane in kept])
 
     def draft(self, pending: Mapping[int, int]) -> dict[int, list[int]]:
+        self._ahead = None  # whose KV for the head this would overwrite
         self._settle()
         lanes = [self._lanes[lane] for lane in pending]
         tokens = mx.array([list(pending.values())])
@@ -212,16 +240,11 @@ class MlxEngine:
         firsts = list(accumulate((row.sample + row.drafted for row in rows), initial=0))
         going, turn = {n: row for n, row in enumerate(rows) if row.sample}, 0
         while going:
-            drawn = [
-                self._lanes[row.lane].sampler.draw(
-                    logits[firsts[n] + turn], row.masks[turn] if row.masks else None
-                )
-                for n, row in going.items()
-            ]
+            drawn = [self._draw(row, logits[firsts[n] + turn], turn) for n, row in going.items()]
             mx.eval(drawn)
             for (n, row), arrays in zip(list(going.items()), drawn, strict=True):
                 samples[n].append(sample := finish(arrays))
-                if turn == row.drafted or sample.token != row.tokens[turn + 1]:
+                if not row.agrees(turn, sample.token):
                     del going[n]
             turn += 1
         return samples
@@ -246,4 +269,9 @@ class MlxEngine:
             kv.settle()
             self.copied_tokens += kv.length
         if waiting:
+            self._ahead = None  # its KV was not copied
             mx.clear_cache()  # MLX would keep the old buffers, whose sizes do not come again
+
+
+def _inputs(rows: Sequence[Row]) -> object:
+    return [(row.lane, list(row.tokens), row.sample, row.drafted) for row in rows]

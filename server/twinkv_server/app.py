@@ -31,11 +31,12 @@ def create_app(service: Service) -> Starlette:
     }
 
     async def models(request: Request) -> Response:
-        return JSONResponse(card if request.path_params else {"object": "list", "data": [card]})
+        now = card | {"twinkv": service.facts()}
+        return JSONResponse(now if request.path_params else {"object": "list", "data": [now]})
 
     async def health(request: Request) -> Response:
         healthy = service.worker.healthy
-        body = {"status": "ok" if healthy else "failed", "backend": service.backend}
+        body = {"status": "ok" if healthy else "failed", "backend": service.backend.name}
         return JSONResponse(body, 200 if healthy else 503)
 
     def count(body: bytes) -> int:

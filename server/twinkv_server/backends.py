@@ -1,6 +1,7 @@
 """Picks an engine. No other module of the server imports one."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from twinkv_common.errors import StartupError
 from twinkv_common.sizing import Device, Limits
 from twinkv_common.spec import ModelSpec
 
+from .resident import peak_resident_bytes
+
 log = logging.getLogger("twinkv")
 
 
@@ -22,6 +25,12 @@ class Backend:
     name: str
     device: Device
     load: Callable[[list[Path], ModelSpec, Limits], Engine]
+    device_peak: Callable[[], int] | None = None
+
+    def peak_bytes(self) -> int:
+        if self.device_peak and self.device.kind != "cpu":
+            return self.device_peak()
+        return peak_resident_bytes(os.getpid())
 
 
 def select_backend(name: str, cache_dir: Path) -> Backend:
@@ -44,14 +53,14 @@ def select_backend(name: str, cache_dir: Path) -> Backend:
 
 
 def _mlx() -> Backend:
-    from twinkv_mlx.device import find_device
+    from twinkv_mlx.device import find_device, peak_bytes
     from twinkv_mlx.engine import MlxEngine
 
-    return Backend("mlx", find_device(psutil.virtual_memory().available), MlxEngine)
+    return Backend("mlx", find_device(psutil.virtual_memory().available), MlxEngine, peak_bytes)
 
 
 def _jax(cache_dir: Path) -> Backend:
-    from twinkv_jax.device import find_device, keep_compiled_programs
+    from twinkv_jax.device import find_device, keep_compiled_programs, peak_bytes
     from twinkv_jax.engine import JaxEngine
 
     try:
@@ -63,4 +72,4 @@ def _jax(cache_dir: Path) -> Backend:
         log.warning(
             "every start will compile (%s): set TWINKV_CACHE_DIR to a writable folder", error
         )
-    return Backend("jax", find_device(psutil.virtual_memory().available), JaxEngine)
+    return Backend("jax", find_device(psutil.virtual_memory().available), JaxEngine, peak_bytes)

@@ -48,7 +48,6 @@ class Generation(Listener):
             model.stop_tokens,
         )
         self._plan = plan  # replaced by each shift in mid-reply
-        self.prompt_tokens = len(plan.prompt.tokens)
         self.events: asyncio.Queue[Event] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
         self._number = next(_numbers)
@@ -62,6 +61,10 @@ class Generation(Listener):
         self._failure: str | None = None
         self._began = self._logged = began
         self._first_token = 0.0
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self._prepared.plan.prompt.tokens)
 
     def cancel(self) -> None:
         self.job.cancelled = True
@@ -113,15 +116,10 @@ class Generation(Listener):
         if self._has_its_call and dialect and dialect.closer:  # the model had no chance to write it
             spelling += self._service.model.tokenizer.encode(f"\n{dialect.closer}")
         if self._conversation:
-            ahead = self._service.planner.record(
-                self._plan,
-                replace(reply, text=self._conversation.prefill + reply.text),
-                spelling,
-                min(kept, len(self.job.reply) - 1),
-                self._service.worker.epoch,
-            )
-            if ahead:
-                self._service.worker.submit(ahead)
+            whole = replace(reply, text=self._conversation.prefill + reply.text)
+            fed, epoch = min(kept, len(self.job.reply) - 1), self._service.worker.epoch
+            self._service.planner.record(self._plan, whole, spelling, fed, epoch)
+            self._service.anticipate(self._plan, whole, spelling)
         self._send(self._done(finish, reply))
         return kept
 
@@ -190,7 +188,7 @@ class Generation(Listener):
             reuse.cached,
             sampled,
             self._reasoning_tokens,
-            {"backend": service.backend, **asdict(reuse), "warnings": warnings},
+            {"backend": service.backend.name, **asdict(reuse), "warnings": warnings},
         )
 
     def _send(self, event: Event) -> None:

@@ -1,7 +1,9 @@
 """Finds a model's files, in a folder or on the Hub, and reads its small ones."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,10 @@ from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError, safe_open
 
 from twinkv_common.errors import StartupError
+from twinkv_common.quantization import plain_name
 from twinkv_common.spec import ModelSpec
 
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SMALL_FILES = [
     "*config.json",
     "*.index.json",
@@ -52,6 +56,18 @@ class ModelFiles:
         path = self.folder / filename
         return _read_json(path) if path.exists() else {}
 
+    def as_stored(self, weights: list[Path]) -> ModelSpec:
+        """A config does not list the matrices that its conversion left unpacked."""
+        if not (given := self.spec.quantization) or not given.stored:
+            return self.spec
+        names = {plain_name(name) for path in weights for name in tensor_names(path)}
+        plain = {
+            (name, None)
+            for name in given.packings(self.spec.tensor_shapes())
+            if f"{name.removesuffix('weight')}scales" not in names
+        }
+        return replace(self.spec, quantization=replace(given, exceptions=given.exceptions | plain))
+
     def weights(self) -> list[Path]:
         shards = self.settings("model.safetensors.index.json").get("weight_map", {})
         names = sorted(set(shards.values())) or ["model.safetensors"]
@@ -80,6 +96,16 @@ def read_text(path: Path) -> str:
         raise StartupError(f"cannot read {path} ({error.strerror}): check the path") from error
     except UnicodeError as error:
         raise StartupError(f"{path} is not UTF-8 text: save it as that") from error
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StartupError(
+            f"cannot write {path} ({error.strerror}): choose another path"
+        ) from error
 
 
 def _read_json(path: Path) -> dict[str, Any]:

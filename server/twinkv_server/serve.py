@@ -16,18 +16,17 @@ import uvicorn
 from twinkv_common.engine import Engine
 from twinkv_common.errors import StartupError
 from twinkv_common.planner import Planner
-from twinkv_common.sizing import show_bytes, size_for
+from twinkv_common.sizing import show_bytes, size_for, speculates
 
 from .app import create_app
 from .backends import Backend, select_backend
 from .model import Model
-from .model_files import ModelFiles, tensor_names
+from .model_files import SMALL_MODEL, ModelFiles, tensor_names
 from .service import Service
 from .worker import Worker
 
 log = logging.getLogger("twinkv")
 
-_CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _GPU_MODEL = "Qwen/Qwen3.5-2B"
 
 
@@ -66,9 +65,10 @@ def in_background(service: Service) -> Iterator[str]:
 
 
 def find_model(flags: Namespace, backend: Backend) -> ModelFiles:
-    return ModelFiles.find(
-        flags.model or (_CPU_MODEL if backend.device.kind == "cpu" else _GPU_MODEL)
+    files = ModelFiles.find(
+        flags.model or (SMALL_MODEL if backend.device.kind == "cpu" else _GPU_MODEL)
     )
+    return replace(files, spec=files.spec.quantized(flags.quantize and int(flags.quantize)))
 
 
 def choose_drafts(flags: Namespace, files: ModelFiles) -> tuple[list[Path], bool]:
@@ -82,34 +82,27 @@ def choose_drafts(flags: Namespace, files: ModelFiles) -> tuple[list[Path], bool
             f"{flags.mtp_head or files.name} has no Qwen3.5 MTP head (MLX conversions drop it): use"
             " --speculate ngram, or give a file with the original's mtp.* tensors as --mtp-head"
         )
-    return weights, found and (
-        flags.speculate == "mtp" or (flags.speculate == "auto" and not flags.deterministic)
-    )
+    drafts = speculates(flags.speculate, flags.deterministic)
+    return weights, found and drafts and flags.speculate != "ngram"
 
 
 def open_service(flags: Namespace, backend: Backend) -> Service:
     files, slides = find_model(flags, backend), flags.context_shift == "slide"
-    if slides and (files.spec.delta or flags.deterministic):
-        cause = (
-            "this model's recurrent layers would keep the dropped tokens"
-            if files.spec.delta
-            else "it is not deterministic"
-        )
-        raise StartupError(f"--context-shift slide is unsafe here, as {cause}: use rebuild")
     dtype = None if flags.dtype == "auto" else flags.dtype
     sizes = backend.device, flags.parallel, dtype, flags.ctx, flags.cache_memory
-    size_for(files.spec, *sizes)  # before the weights download
+    modes = flags.speculate, flags.deterministic, slides
+    size_for(files.spec, *sizes, *modes)  # before the weights download
     model = Model.load(files, flags.chat_template)
     weights, mtp = choose_drafts(flags, files)
-    spec = replace(files.spec, mtp=mtp)
-    limits = replace(size_for(spec, *sizes, flags.speculate, flags.deterministic), slides=slides)
+    spec = replace(files.as_stored(weights), mtp=mtp)
+    model, limits = replace(model, spec=spec), size_for(spec, *sizes, *modes)
     planner = Planner(limits, flags.history, flags.transient_tag, flags.context_shift)
     log.info(
         "backend %s on %s, serving %s in %s",
         backend.name,
         backend.device.name,
         model.name,
-        limits.dtype,
+        limits.dtype + (f", {spec.quantization.usual.bits}-bit" if spec.quantization else ""),
     )
     log.info(
         "context %d tokens, cache %s, parallel %d, history %s",
@@ -141,7 +134,7 @@ def open_service(flags: Namespace, backend: Backend) -> Service:
         return engine
 
     thinking = {"on": True, "off": False}.get(flags.thinking)
-    return Service(model, limits, backend.name, planner, Worker(make_engine, limits), thinking)
+    return Service(model, limits, backend, planner, Worker(make_engine, limits), thinking)
 
 
 def cache_dir() -> Path:

@@ -1,13 +1,17 @@
 """What all the requests of a server share, and all that is settled before any compute."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from twinkv_common.conversation import Conversation
+from twinkv_common.conversation import Conversation, Message
 from twinkv_common.errors import RequestError
 from twinkv_common.plan import Plan
 from twinkv_common.planner import Planner
 from twinkv_common.sizing import Limits
 
+from .backends import Backend
 from .events import Ask
 from .model import Model
 from .repair import pair_results
@@ -15,7 +19,7 @@ from .replies.dialects import Hermes
 from .replies.grammar import Constraint
 from .replies.parser import Syntax
 from .template import ChatTemplate
-from .worker import Worker
+from .worker import UnavailableError, Worker
 
 
 @dataclass(frozen=True)
@@ -30,10 +34,36 @@ class Prepared:
 class Service:
     model: Model
     limits: Limits
-    backend: str
+    backend: Backend
     planner: Planner
     worker: Worker
     thinking: bool | None = None  # for the requests that do not say; None leaves it to the template
+
+    _foresight: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+
+    def facts(self) -> dict[str, Any]:
+        spec, limits = self.model.spec, self.limits
+        return {
+            "backend": self.backend.name,
+            "device": self.backend.device.name,
+            "device_kind": self.backend.device.kind,
+            "dtype": limits.dtype,
+            "bits": spec.quantization and spec.quantization.usual.bits,
+            "weight_bytes": spec.weight_bytes(limits.itemsize),
+            "cache_bytes": limits.cache_bytes,
+            "peak_bytes": self.backend.peak_bytes(),
+        }
+
+    def anticipate(self, plan: Plan, reply: Message, tokens: list[int]) -> None:
+        """Queue the idle work that follows a reply. It is planned off the caller's thread."""
+
+        def queue() -> None:
+            with suppress(UnavailableError):
+                for job in self.planner.anticipate(plan, reply, tokens):
+                    self.worker.submit(job)
+
+        with suppress(RuntimeError):  # the interpreter is closing
+            self._foresight.submit(queue)
 
     def prepare(self, ask: Ask) -> Prepared:
         """Slow for a long prompt, so it runs on neither the event loop nor the device thread."""

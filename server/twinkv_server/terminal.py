@@ -65,8 +65,12 @@ def _turn(remote: Remote, body: dict[str, Any]) -> str:
     return text
 
 
+def printable(text: str) -> str:
+    return _CONTROL.sub("\ufffd", text)
+
+
 def _show(text: str, dim: bool = False) -> None:
-    text = _CONTROL.sub("\ufffd", text)
+    text = printable(text)
     print(
         f"\x1b[2m{text}\x1b[0m" if dim and text and sys.stdout.isatty() else text,
         end="",

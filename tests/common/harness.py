@@ -73,8 +73,9 @@ class Turn(Listener):
         kept = sampled[: {Finish.END_OF_TURN: -1, Finish.STOPPED: -3}.get(finish)]
         self.reply, epoch = Message("assistant", decode(kept)), self.core.scheduler.epoch
         fed = min(len(kept), len(sampled) - 1)
-        if ahead := self.core.planner.record(self.last, self.reply, kept, fed, epoch):
-            self.core.scheduler.submit(ahead)
+        self.core.planner.record(self.last, self.reply, kept, fed, epoch)
+        for job in self.core.planner.anticipate(self.last, self.reply, kept) * self.core.pauses:
+            self.core.scheduler.submit(job)
         self.reuse = self.core.planner.report(self.plan, self.last, self.job, epoch)
         return len(kept)
 
@@ -83,6 +84,7 @@ class Core:
     def __init__(
         self, recurrent, history="live", engine=FakeEngine, reply_length=6, shift="off", **limits
     ):
+        self.pauses = True  # whether the server gets time for idle work
         self.limits = fake_limits(recurrent, **limits)
         self.engine = engine(
             self.limits,

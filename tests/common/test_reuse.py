@@ -44,6 +44,7 @@ def test_every_appended_turn_hits(recurrent, history):
 
 def test_exact_history_resumes_just_before_the_message_that_lost_its_span(recurrent):
     core = Core(recurrent, "exact")
+    core.pauses = False
     history = [SYSTEM, GO, Message("assistant", "Made up."), GO, Message("assistant", "Yes.")]
     first = core.ask(*history, user("Fix it." + REMINDER))
     turn = core.ask(*history, user("Fix it."), first.reply, GO)

@@ -63,3 +63,9 @@ def test_the_core_imports_the_standard_library_alone():
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             names += [node.module] if isinstance(node, ast.ImportFrom) and not node.level else []
             assert {name.split(".")[0] for name in names} <= sys.stdlib_module_names, path
+
+
+def test_a_model_that_cannot_fit_is_told_the_flag_that_would_help():
+    with pytest.raises(StartupError, match=r"needs 50.7 GiB, but 24.0 GiB .* --quantize 4 \(14.1"):
+        size_for(SPEC, Device("cuda", "", 24 << 30), 4)
+    assert size_for(SPEC.quantized(4), Device("cuda", "", 24 << 30), 4).ctx > 100_000

@@ -111,3 +111,21 @@ def test_a_full_cache_refuses_cleanly_and_its_memory_comes_back(backend, name, d
     for handle in {sequence, fork, saved} - {None}:
         engine.release(handle)
     assert engine.used_bytes() == 0
+
+
+@pytest.mark.parametrize("then", ["as hinted", "another token", "growth", "a checkpoint"])
+def test_a_hint_of_the_next_step_changes_nothing_even_if_wrong(backend, name, then):
+    engine, limits = empty_engine(backend, name)
+    tokens = text(20, 0)
+    sequence, _ = computed(engine, limits, tokens)
+    [[first]] = engine.step([Row(0, [5], True, again=True)])
+    following = (first.token + (then == "another token")) % 64
+    if then == "growth":
+        engine.reserve(sequence, 500)
+    elif then == "a checkpoint":
+        saved = engine.checkpoint(0) if limits.recurrent else None
+        engine.start(0, engine.open(sequence, 21, 99), saved, RAW, [], [])
+    [[second]] = engine.step([Row(0, [following], True, again=True)])
+    [[third]] = engine.step([Row(0, [second.token], True)])
+    same(second.logits, cold(engine, [*tokens, 5, following]))
+    same(third.logits, cold(engine, [*tokens, 5, following, second.token]))

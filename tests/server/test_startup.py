@@ -50,7 +50,20 @@ def test_it_serves_from_a_lone_sentencepiece_file_and_logs_each_request(folder, 
         ("config.json", "{", "not valid JSON"),
         ("config.json", '{"model_type": "gpt2"}', "'gpt2' is not supported"),
         ("config.json", '{"model_type": "llama"}', "lacks 'num_hidden_layers'"),
-        ("config.json", '{"model_type": "llama", "quantization": {"bits": 4}}', "quantised"),
+        (
+            "config.json",
+            '{"model_type": "llama", "quantization": {"bits": 3}}',
+            "3-bit quantisation",
+        ),
+        *(
+            ("config.json", json.dumps({"model_type": "llama", "quantization_config": given}), name)
+            for name, given in {
+                "FP8": {"quant_method": "fp8"},
+                "AWQ": {"quant_method": "awq", "bits": 4},
+                "GPTQ": {"quant_method": "gptq", "bits": 4},
+                "MXFP4": {"mode": "mxfp4", "bits": 4},
+            }.items()
+        ),
         ("model.safetensors", None, "lacks model.safetensors"),
         ("model.safetensors", "cut short", "damaged"),
         ("model.safetensors.index.json", '{"weight_map": {"a": "part-2"}}', "lacks part-2"),

@@ -1,8 +1,4 @@
-"""The heavy operations, in plain XLA. A kernel tuned for one device belongs behind these names.
-
-Shapes: B rows, T new tokens, H heads, G query heads per KV head, D head size (K and V for the
-delta rule's keys and values), S tokens in a block of pages.
-"""
+"""The heavy operations in plain XLA, which runs on any device."""
 
 import math
 from collections.abc import Callable
@@ -11,64 +7,79 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .cache import PAGE, KvPool, from_bits
+from ..cache import PAGE, KvPool, from_bits
+from ..packed import Matrix, Packed, unpack
 
 # Without "highest", CUDA multiplies float32 in TF32. It changes nothing for bfloat16.
 einsum = partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
 
+UNSEEN = -1e30
 _DELTA_CHUNK = 64
 
 
-def matmul(x: Array, weight: Array) -> Array:
-    """`x [..., in]` by `weight [out, in]`, accumulated in float32."""
-    flat = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
-    default = partial(einsum, "ti,oi->to")
-    product = lax.platform_dependent(flat, weight, cpu=_weight_first, default=default)
-    return jnp.reshape(product, (*x.shape[:-1], -1))
-
-
-def _weight_first(x: Array, weight: Array) -> Array:
-    """For a few tokens this order is three times as fast on a CPU. XLA would swap it back."""
+def matmul(x: Array, weight: Matrix, weight_first: bool) -> Array:
+    if isinstance(weight, Packed):
+        if len(x) == 1:  # one fused pass, with no unpacked copy
+            return (unpack(weight) * x).sum(-1)[None]
+        weight = unpack(weight).astype(weight.scales.dtype)
+    x = x.astype(weight.dtype)
+    if not weight_first:
+        return einsum("ti,oi->to", x, weight)
+    # For a few tokens this order is three times as fast on a CPU. XLA would swap it back.
     barrier: Callable[[Array], Array] = lax.optimization_barrier
     return barrier(einsum("oi,it->ot", weight, barrier(x.T))).T
 
 
+def attend(queries: Array, keys: Array, values: Array, seen: Array) -> tuple[Array, Array]:
+    """Attention of scaled queries over one block, and the log of the softmax's total."""
+    scores = jnp.where(seen[:, None, :, None], einsum("bthgd,bshd->bhtgs", queries, keys), UNSEEN)
+    peak = scores.max(-1, keepdims=True)
+    weights = jnp.exp(scores - peak)
+    total = weights.sum(-1, keepdims=True)
+    output = einsum("bhtgs,bshd->bhtgd", weights.astype(values.dtype), values) / total
+    return output.swapaxes(1, 2), (peak + jnp.log(total)).swapaxes(1, 2)
+
+
 def paged_attention(
-    queries: Array, pool: KvPool, table: Array, positions: Array, lengths: Array, block: int
+    queries: Array,
+    pool: KvPool,
+    table: Array,
+    starts: Array,
+    lengths: Array,
+    block: int,
+    attend: Callable[[Array, Array, Array, Array], tuple[Array, Array]],
 ) -> Array:
-    """Causal attention of `queries [B,T,H,G,D]` over each row's first `lengths` cached tokens.
+    """Walks the live pages `block` tokens at a time, and merges each block's attention.
 
-    It walks the live pages `block` tokens at a time with an online softmax, so time follows the
-    live length and memory follows neither that nor the size of the pool.
+    So time follows the live length, and memory follows neither that nor the size of the pool.
     """
-    rows, count, heads, group, dim = queries.shape
-    dtype = from_bits(pool.keys[:0]).dtype
-    scaled = (queries * dim**-0.5).astype(dtype).transpose(0, 2, 3, 1, 4)
+    rows, count, heads, _, dim = queries.shape
+    scaled = (queries * dim**-0.5).astype(from_bits(pool.keys[:0]).dtype)
+    positions = starts[:, None] + jnp.arange(count)
 
-    def attend(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        peak, total, output = carry
+    def merge(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        output, log_total = carry
         pages = lax.dynamic_slice_in_dim(table, index * (block // PAGE), block // PAGE, axis=1)
-        keys, values = (
-            from_bits(part.at[pages].get(mode="clip")).reshape(rows, block, heads, dim)
-            for part in pool
-        )
         places = index * block + jnp.arange(block)
         live = places < lengths[:, None]
         # Past its length a page holds any bits, NaN among them, which a zero weight cannot hide.
-        values = jnp.where(live[:, :, None, None], values, 0)
+        keys, values = (
+            jnp.where(
+                live[:, :, None, None],
+                from_bits(part.at[pages].get(mode="clip")).reshape(rows, block, heads, dim),
+                0,
+            )
+            for part in pool
+        )
         seen = live[:, None] & (places <= positions[:, :, None])
-        scores = jnp.where(seen[:, None, None], einsum("bhgtd,bshd->bhgts", scaled, keys), -1e30)
-        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        output = output * fade + einsum("bhgts,bshd->bhgtd", weights.astype(dtype), values)
-        return new_peak, total * fade + weights.sum(-1, keepdims=True), output
+        more, log_more = attend(scaled, keys, values, seen)
+        share = lax.logistic(log_more - log_total)
+        return output + share * (more - output), jnp.logaddexp(log_total, log_more)
 
-    zeros = jnp.zeros((rows, heads, group, count, 1))
     blocks = jnp.maximum((lengths.max() + block - 1) // block, 1)
-    _, total, output = lax.fori_loop(
-        0, blocks, attend, (zeros - 1e30, zeros, jnp.zeros(scaled.shape))
-    )
-    return jnp.transpose(output / total, (0, 3, 1, 2, 4))
+    nothing = jnp.zeros_like(queries), jnp.full_like(queries[..., :1], UNSEEN)
+    output: Array = lax.fori_loop(0, blocks, merge, nothing)[0]
+    return output
 
 
 def delta_rule(

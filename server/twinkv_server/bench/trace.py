@@ -24,11 +24,12 @@ class Trace:
     count: Callable[[str], int]
     tasks: int = 3
     reads: int = 3
+    opening: str = ""
     messages: list[Message] = field(default_factory=list)
 
     def turns(self) -> Iterator[str]:
         """Sets `messages` to each request in turn, and names it. Append the reply in between."""
-        self.messages = [{"role": "system", "content": filler(1000, 0, self.count)}]
+        self.messages = [{"role": "system", "content": self.opening + filler(1000, 0, self.count)}]
         current: Message = {}
         for task in range(self.tasks):
             if current:

@@ -1,0 +1,1 @@
+"""`twinkv bench`: speed over HTTP, against any OpenAI-compatible server."""

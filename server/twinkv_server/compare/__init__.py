@@ -1,0 +1,1 @@
+"""`twinkv compare`: the same conversations on two engines."""

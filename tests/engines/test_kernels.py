@@ -1,0 +1,81 @@
+"""Each tuned JAX kernel, and the plain XLA one that a GPU runs, against NumPy."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.engines.test_parity import worst_error
+from tests.models import CACHE_DIR, load_engine, source_of
+from twinkv_common.quantization import Packing
+from twinkv_jax.cache import PAGE, KvPool
+from twinkv_jax.kernels import Kernels, fused, native, xla
+from twinkv_jax.packed import pack, unpack
+from twinkv_server.backends import select_backend
+from twinkv_server.model_files import ModelFiles
+
+KINDS = {"native": Kernels(True, 128, native=True), "gpu": Kernels(False, 128)}
+rng = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def built():
+    select_backend("jax", CACHE_DIR)
+    assert native.load()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("packing", [None, Packing(8, 32), Packing(4), Packing(4, 128)])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_matmul(kind, packing, dtype):
+    weight = jnp.array(rng.normal(size=(53, 256)), dtype)
+    weight = pack(weight, packing) if packing else weight
+    rounds = kind == "gpu" and dtype == "bfloat16"  # its inputs, for the tensor cores
+    for tokens in (1, 7, 41):
+        x = rng.normal(size=(tokens, 256)).astype(np.float32)
+        expected = x @ np.array(unpack(weight), np.float64).T
+        ours = KINDS[kind].matmul(jnp.array(x), weight)
+        np.testing.assert_allclose(ours, expected, atol=0.2 if rounds else 1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("count", "group"), [(1, 3), (8, 2), (70, 3)])
+def test_attention_reads_only_the_live_tokens_of_its_own_pages(kind, count, group):
+    starts, heads, dim = np.array([700, 0, 0], np.int32), 2, 24
+    lengths = starts + np.array([count, max(count - 3, 1), 0], np.int32)
+    table = rng.permutation(48).reshape(3, 16).astype(np.int32)
+    kv = rng.normal(size=(2, 3, 16 * PAGE, heads, dim)).astype(np.float32)
+    pool = np.empty((2, 48, PAGE, heads, dim), np.float32)
+    for row, length in enumerate(lengths):
+        kv[:, row, length:] = np.nan
+        pool[:, table[row]] = kv[:, row].reshape(2, 16, PAGE, heads, dim)
+    queries = 3 * rng.normal(size=(3, count, heads, group, dim)).astype(np.float32)
+    given = KvPool(*jnp.array(pool.view(np.uint32))), *map(jnp.array, (table, starts, lengths))
+    ours = np.array(KINDS[kind].attention(jnp.array(queries), *given))
+    assert np.isfinite(ours).all()
+    for row in range(2):
+        for t in range(lengths[row] - starts[row]):
+            keys, values = kv[:, row, : starts[row] + t + 1].astype(np.float64)
+            odds = np.exp(np.einsum("hgd,shd->hgs", queries[row, t], keys) * dim**-0.5)
+            expected = np.einsum("hgs,shd->hgd", odds / odds.sum(-1, keepdims=True), values)
+            np.testing.assert_allclose(ours[row, t], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
+def test_plain_xla_matches_transformers(name, monkeypatch):
+    monkeypatch.setenv("TWINKV_KERNELS", "xla")
+    assert worst_error(load_engine("jax", source_of(name))[0], name) < 1e-3
+
+
+def test_with_no_compiler_the_kernels_are_left_out_with_a_warning(monkeypatch, caplog):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert not native.load.__wrapped__()
+    assert "no-such-compiler" in caplog.text
+
+
+def test_fused_attention_is_used_only_if_it_runs_and_agrees(monkeypatch):
+    spec = ModelFiles.find(source_of("qwen3")).spec
+    assert not fused.works(spec, 64)  # there is no cuDNN here
+    monkeypatch.setattr(fused, "attend", lambda *given: xla.attend(*given))
+    assert fused.works(spec, 64)
+    monkeypatch.setattr(fused, "attend", lambda q, k, v, seen: xla.attend(q, k, v, seen | True))
+    assert not fused.works(spec, 64)

@@ -1,0 +1,79 @@
+"""Packed weights on both engines, against stock mlx-lm."""
+
+import shutil
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx.utils import tree_flatten
+from mlx_lm.utils import load_model, quantize_model, save_config
+
+from tests.models import BACKENDS, HYBRID, RAW, feed, load_engine, source_of
+from twinkv_common.errors import StartupError
+from twinkv_server.model_files import ModelFiles
+
+TOKENS = list(range(5, 45))
+
+
+def converted(source, folder, bits, group=64, predicate=None):
+    """Quantised and saved by mlx-lm, and the logits that it gets on loading that."""
+    model, config = load_model(source)
+    model.set_dtype(mx.float32)
+    model, config = quantize_model(model, config, group, bits, quant_predicate=predicate)
+    mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())))
+    save_config(config, folder / "config.json")
+    return np.array(load_model(folder)[0](mx.array([TOKENS]))[0, -4:])
+
+
+def last_logits(engine):
+    """From a prefill, a few tokens together and one alone, which are different kernels."""
+    engine.start(0, engine.open(None, 0, len(TOKENS)), None, RAW, TOKENS, [])
+    return np.array([feed(engine, 0, part) for part in (TOKENS[:-3], TOKENS[-3:-1], TOKENS[-1:])])
+
+
+def mixed(path, _):
+    return {"bits": 8, "group_size": 32} if "down" in path else "o_proj" not in path
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("bits", "group", "predicate"), [(8, 64, None), (4, 32, mixed)])
+def test_a_checkpoint_that_mlx_lm_quantised(backend, bits, group, predicate, tmp_path):
+    theirs = converted(HYBRID, tmp_path, bits, group, predicate)
+    ours = last_logits(load_engine(backend, tmp_path)[0])
+    np.testing.assert_allclose(ours, theirs[[0, 2, 3]], atol=1e-3)
+    stored = sum(v.nbytes for v in mx.load(str(tmp_path / "model.safetensors")).values())
+    files = ModelFiles.find(str(tmp_path))
+    assert files.as_stored(files.weights()).weight_bytes(4) == stored
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantising_at_load_gives_the_model_that_mlx_lm_would(backend, bits, tmp_path):
+    theirs = converted(HYBRID, tmp_path, bits)
+    ours = last_logits(load_engine(backend, HYBRID, bits=bits, mtp=True)[0])
+    np.testing.assert_allclose(ours, theirs[[0, 2, 3]], atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_real_weights_that_mlx_lm_quantised(backend, tmp_path):
+    files = ModelFiles.find(source_of("smollm2"))
+    theirs = converted(files.weights()[0].parent, tmp_path, 4)
+    ours = last_logits(load_engine(backend, tmp_path, cache_bytes=32 << 20)[0])
+    np.testing.assert_allclose(ours, theirs[[0, 2, 3]], atol=1e-3)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_weights_that_their_config_misdescribes_are_refused(backend, tmp_path):
+    converted(HYBRID, tmp_path, 6)
+    shutil.copy(HYBRID / "config.json", tmp_path)
+    with pytest.raises(StartupError, match="not a 4- or 8-bit matrix"):
+        load_engine(backend, tmp_path)
+
+
+def test_a_checkpoint_is_not_quantised_twice(tmp_path):
+    converted(HYBRID, tmp_path, 8)
+    spec = ModelFiles.find(str(tmp_path)).spec
+    assert spec.quantized(8) == spec
+    with pytest.raises(StartupError, match="already 8-bit"):
+        spec.quantized(4)
