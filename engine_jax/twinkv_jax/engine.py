@@ -233,7 +233,9 @@ class JaxEngine:
         tokens, batch, x = self._begin(rows, size, width)
         w, tentative, inputs = self._weights, any(row.drafted for row in rows), []
         hidden = x
-        for group in self._groups:
+        # On a CPU the dispatches of a lone token's step cost more than one long compile.
+        whole = self._kernels.native and size * width == 1
+        for group in [slice(0, len(w.layers))] if whole else self._groups:
             x, self._cache[group], recorded = model.run_layers(
                 self._spec, self._kernels, tentative, w.layers[group], self._cache[group], x, batch
             )

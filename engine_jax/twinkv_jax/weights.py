@@ -1,12 +1,12 @@
 """Safetensors to device arrays, one tensor at a time."""
 
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from safetensors import safe_open
 
 from twinkv_common.errors import StartupError
 from twinkv_common.quantization import Packing, plain_name
@@ -15,6 +15,15 @@ from twinkv_common.spec import ModelSpec
 from .packed import Matrix, Packed, pack
 
 Tensors = dict[str, Any]  # a `Matrix` or a vector
+
+_DTYPES = {
+    "BF16": "bfloat16",
+    "F16": "float16",
+    "F32": "float32",
+    "F64": "float64",
+    "U32": "uint32",
+}
+_ALIGNMENT = 64  # at which XLA takes a host array with no copy
 
 
 class Weights(NamedTuple):
@@ -38,18 +47,26 @@ class Weights(NamedTuple):
 
 class _Checkpoint:
     def __init__(self, files: list[Path]) -> None:
-        self.places: dict[str, tuple[Path, str]] = {}
+        self.places: dict[str, tuple[Path, int, str, dict[str, Any]]] = {}
         for path in files:
-            with safe_open(path, framework="numpy") as file:
-                self.places |= {plain_name(stored): (path, stored) for stored in file.offset_keys()}
+            with path.open("rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                self.places |= {plain_name(k): (path, file.tell(), k, v) for k, v in header.items()}
 
     def read(self, name: str, shape: tuple[int, ...] | None = None) -> Any:
+        """With no copy, which `safe_open` would make, and no mapped pages left resident."""
         if name not in self.places:
             raise StartupError(f"the weights lack {name}: get the model again")
-        path, stored = self.places[name]
-        # Opened for each tensor, or every page read so far would count as this process's memory.
-        with safe_open(path, framework="numpy") as file:
-            value = file.get_tensor(stored)
+        path, data, stored, entry = self.places[name]
+        if entry["dtype"] not in _DTYPES:
+            raise StartupError(f"{stored} is {entry['dtype']}: use the bfloat16 original")
+        start, end = entry["data_offsets"]
+        buffer = np.empty(end - start + _ALIGNMENT, np.uint8)
+        buffer = buffer[-buffer.ctypes.data % _ALIGNMENT :][: end - start]
+        with path.open("rb") as file:
+            file.seek(data + start)
+            file.readinto(buffer.data)
+        value = buffer.view(jnp.dtype(_DTYPES[entry["dtype"]])).reshape(entry["shape"])
         if shape and name.endswith("conv1d.weight") and value.shape[-1] == 1:
             value = value.swapaxes(1, 2)
         if shape and value.shape != shape:

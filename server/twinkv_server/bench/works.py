@@ -80,14 +80,15 @@ def _prefill(client: Client, tokens: int) -> list[Figure]:
 
 
 def _decode(client: Client, context: int, streams: int) -> list[Figure]:
-    """All streams' tokens, from the first of them to the last."""
     with ThreadPoolExecutor(streams) as pool:
         prompts = [client.prompt(context) for _ in range(streams)]
         runs = list(pool.map(client.send, prompts, [client.reply_tokens] * streams))
     if any(len(run.arrivals) < 2 for run in runs):
         raise ReplyError("a reply was too short to time")
-    span = max(run.arrivals[-1] for run in runs) - min(run.arrivals[0] for run in runs)
-    speed = sum(run.reply_tokens - 1 for run in runs) / span
+    # Servers order several streams' prefills differently, so those count from the requests.
+    start = min(run.began for run in runs) if streams > 1 else runs[0].arrivals[0]
+    tokens = sum(run.reply_tokens for run in runs) - (streams == 1)
+    speed = tokens / (max(run.arrivals[-1] for run in runs) - start)
     return [Figure(speed, speed / streams, sum(run.prompt_tokens for run in runs))]
 
 
