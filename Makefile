@@ -21,6 +21,7 @@ test-slow: .venv/dev.stamp
 bench: .venv/dev.stamp
 	$(BIN)/python -m bench.overhead
 	$(BIN)/python -m bench.agent_trace
+	$(BIN)/python -m bench.quantization
 	$(BIN)/python -m bench.parsers
 	$(BIN)/python -m bench.mask
 	$(BIN)/python -m bench.speculation

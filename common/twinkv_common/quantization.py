@@ -45,8 +45,9 @@ class Quantization:
             return None
         if not isinstance(given, Mapping):
             raise ValueError(f"quantization is {given!r}")
-        if method := given.get("quant_method"):
-            raise StartupError(f"{str(method).upper()} quantisation is not supported: {_ADVICE}")
+        if (method := given.get("quant_method")) or "bits" not in given:
+            kind = str(method).upper() if method else "this kind of"
+            raise StartupError(f"{kind} quantisation is not supported: {_ADVICE}")
         exceptions = {
             (f"{plain_name(name)}.weight", _read(own) if own else None)
             for name, own in given.items()
@@ -73,5 +74,5 @@ def _read(settings: Mapping[str, Any]) -> Packing:
         kind = f"{bits!r}-bit" if mode == "affine" else str(mode).upper()
         raise StartupError(f"{kind} quantisation is not supported: {_ADVICE}")
     if (group := settings.get("group_size", 64)) not in (32, 64, 128):
-        raise ValueError(f"group_size is {group!r}")
+        raise StartupError(f"quantisation in groups of {group!r} is not supported: {_ADVICE}")
     return Packing(int(bits), int(group))

@@ -16,6 +16,7 @@ _REPLY_MARGIN = 128
 _WORTH_SHARING = 16
 # One step in this many prefills the oldest request first, which shorter ones could starve.
 _FAIR_STEP = 4
+_GUESS_SHARE = 4
 
 
 @dataclass(eq=False)
@@ -133,11 +134,19 @@ class Scheduler:
         # Evicting is in vain when the running requests leave too little.
         needed = capacity + sum(run.capacity for run in self._running)
         evict = needed <= self._limits.cache_tokens
+        # A guess may push out only what is long cold, which a tight cache does not hold.
+        humble = (
+            job.idle and not prompt.lasting and _GUESS_SHARE * needed > self._limits.cache_tokens
+        )
+        evict &= not humble
         lease = self.tree.lease(prompt.space, tokens[: match.resumable], capacity, evict)
         if not lease:
+            if humble:
+                return True  # it is dropped
             if not self._running:
                 raise CacheFullError(f"an empty cache has no room for {capacity} tokens")
             return False
+        lease.humble = humble
         lane = min(set(range(self._limits.lanes)) - {run.lane for run in self._running})
         saved = lease.node.checkpoint.handle if lease.node.checkpoint else None
         self._engine.start(lane, lease.sequence, saved, job.sampling, prompt.tokens, job.reply)

@@ -64,6 +64,7 @@ class Lease:
     node: Node
     sequence: int
     began: int
+    humble: bool = False  # its checkpoints evict nothing
 
 
 class Match(NamedTuple):
@@ -177,7 +178,8 @@ class PrefixTree:
             older.superseded |= older.mark is mark and mark is not Mark.SHARED
         milestone = all(node.end - end >= self._milestone_gap for end, c in above if c.milestone)
         self._touch(node)
-        if (handle := self._with_room(lambda: self._engine.checkpoint(lane))) is not None:
+        handle = self._with_room(lambda: self._engine.checkpoint(lane), evict=not lease.humble)
+        if handle is not None:
             node.checkpoint = Checkpoint(handle, mark, next(self._clock), milestone)
 
     def close(self, lease: Lease, lasting: bool) -> None:

@@ -47,6 +47,7 @@ class Service:
             "backend": self.backend.name,
             "device": self.backend.device.name,
             "device_kind": self.backend.device.kind,
+            "history": self.planner.history,
             "dtype": limits.dtype,
             "bits": spec.quantization and spec.quantization.usual.bits,
             "weight_bytes": spec.weight_bytes(limits.itemsize),

@@ -44,3 +44,13 @@ def test_a_guess_is_dropped_once_its_conversation_has_moved_on(recurrent):
     core.pauses, before = False, core.engine.computed
     second = core.ask(*first.conversation.messages, first.reply, user("go on"))
     assert core.engine.computed - before == second.reuse.prefilled + len(second.job.reply) - 1
+
+
+@pytest.mark.parametrize("cache_bytes", [1300, 1500])
+def test_in_a_tight_cache_a_guess_evicts_no_conversation(recurrent, cache_bytes):
+    core, history = Core(recurrent, "exact", ctx=600, cache_bytes=cache_bytes), [user("a" * 450)]
+    for _ in range(2):
+        history += [core.ask(*history).reply, user("more")]
+    task = user("task" + REMINDER)
+    core.ask(task, core.ask(task).reply, user("b" * 400))
+    assert core.ask(*history).reuse.prefilled <= new_tokens(history[-1]) + 1

@@ -79,3 +79,8 @@ def test_fused_attention_is_used_only_if_it_runs_and_agrees(monkeypatch):
     assert fused.works(spec, 64)
     monkeypatch.setattr(fused, "attend", lambda q, k, v, seen: xla.attend(q, k, v, seen | True))
     assert not fused.works(spec, 64)
+
+
+def test_denormals_give_the_same_bits_on_every_thread():
+    x, weight = jnp.full((1, 512), 1e-19), jnp.full((8192, 512), 1e-20)
+    assert len({np.array(KINDS["native"].matmul(x, weight)).tobytes() for _ in range(30)}) == 1

@@ -21,14 +21,19 @@ def attend(queries: Array, keys: Array, values: Array, seen: Array) -> tuple[Arr
     from jax._src.cudnn.fused_attention_stablehlo import dot_product_attention
 
     rows, count, heads, group, dim = queries.shape
+    # cuDNN mishandles a query that sees nothing. So it is shown everything, and then discarded.
+    blind = ~seen.any(-1, keepdims=True)
     output, log_total = dot_product_attention(
         queries.reshape(rows, count, heads * group, dim),
         keys,
         values,
-        jnp.where(seen[:, None], 0, xla.UNSEEN).astype(keys.dtype),
+        mask=seen[:, None] | blind[:, None],
         return_residual=True,
     )
-    return output.reshape(queries.shape), log_total.mT.reshape(rows, count, heads, group, 1)
+    blind, log_total = blind[..., None, None], log_total.mT.reshape(rows, count, heads, group, 1)
+    return jnp.where(blind, 0, output.reshape(queries.shape)), jnp.where(
+        blind, xla.UNSEEN, log_total
+    )
 
 
 def works(spec: ModelSpec, block: int) -> bool:

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cfenv>
 #include <chrono>
 #include <cmath>
 #include <condition_variable>
@@ -77,6 +78,7 @@ class Team {
   void Run(long tasks, const std::function<void(long)>& work, Span weights = {}) {
     std::lock_guard<std::mutex> one_job(running_);
     Job job{work, tasks};
+    std::fegetenv(&job.rounding);
     if (weights.start) last_ = (follows_[last_] = weights).start;
     const char* at = last_;
     for (Span& span : job.ahead) at = (span = follows_[at]).start;
@@ -97,6 +99,7 @@ class Team {
     long tasks;
     std::atomic<long> next{0};
     std::array<Span, 6> ahead;
+    std::fenv_t rounding;  // XLA flushes denormals, and every thread must do as the caller does
     void Drain() {
       for (long task; (task = next++) < tasks;) work(task);
     }
@@ -119,7 +122,7 @@ class Team {
       }
       seen = round_;
       busy_++;  // before the job is read, so that `Run` cannot return while it is in use
-      if (Job* job = job_) job->Drain(), ahead = job->ahead;
+      if (Job* job = job_) std::fesetenv(&job->rounding), job->Drain(), ahead = job->ahead;
       busy_--;
     }
   }

@@ -91,14 +91,16 @@ def bench(flags: Namespace) -> None:
 
 def _estimate(remote: Remote) -> Callable[[str], int]:
     """With no tokenizer at hand, two short requests tell how the server counts."""
-    client, sample = Client(remote, len, 1), filler(1000, 0, len)
+    client, sample = Client(remote, len, 1), filler(300, 0, len)
     try:
         few, many = (
             client.send([{"role": "user", "content": text}], 1).prompt_tokens
             for text in ("a", sample)
         )
     except ReplyError as error:
-        raise StartupError(f"{remote.url} does not serve Chat Completions ({error})") from error
+        raise StartupError(
+            f"{remote.url} refused a short chat ({error}): check it, or give MODEL"
+        ) from error
     return lambda text: math.ceil(len(text) * max(many - few, 1) / len(sample) - 0.5) or 1
 
 

@@ -92,7 +92,10 @@ def enter(
         for figure in ("first start", "second start"):
             print(f"{ours.name}: {figure}", file=sys.stderr)
             ours.stop()
-            ours.start(figure, command, {"TWINKV_CACHE_DIR": str(folder)})
+            try:
+                ours.start(figure, command, {"TWINKV_CACHE_DIR": str(folder)})
+            except ReplyError as error:
+                raise StartupError(f"{ours.name} refused its first request: {error}") from error
     for name in flags.peer:
         assert files
         entered.append(peer := Contestant(name))

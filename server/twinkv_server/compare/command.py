@@ -3,6 +3,7 @@
 import json
 import secrets
 import sys
+import tempfile
 from argparse import Namespace
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -27,7 +28,7 @@ def compare(flags: Namespace) -> None:
     if flags.url and (len(flags.url) != 2 or flags.model or flags.quantize or flags.dtype):
         raise StartupError("give --url twice, and no model settings; or give no --url")
     with writing(flags.html):
-        flags.html.touch()
+        tempfile.TemporaryFile(dir=flags.html.parent).close()  # so that a bad path fails at once
     with ExitStack() as stack:
         urls = flags.url or [_start(flags, backend, stack) for backend in ("jax", "mlx")]
         sides = [Remote.at(url) for url in urls]

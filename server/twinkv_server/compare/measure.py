@@ -53,7 +53,9 @@ def converse(sides: list[Remote], prompts: list[str], max_tokens: int) -> list[T
         for history, reply in zip(histories, replies, strict=True):
             history += [asked | {"content": prompt}, {"role": "assistant", "content": reply.text}]
         # Replies of different lengths leave different counts, through no difference of policy.
-        compared = _DECISIONS if same else ("match", "dropped", "shifts")
+        # So does the idle work of `--history exact`, which races the next turn.
+        racing = all(side.facts["history"] == "exact" for side in sides)
+        compared = _DECISIONS if same and not racing else ("match", "dropped", "shifts")
         agreed = all(replies[0].cache[key] == replies[1].cache[key] for key in compared)
         turns.append(turn := Turn(prompt, replies, same, agreed))
         if same:
