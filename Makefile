@@ -22,6 +22,8 @@ bench: .venv/dev.stamp
 	$(BIN)/python -m bench.overhead
 	$(BIN)/python -m bench.agent_trace
 	$(BIN)/python -m bench.quantization
+	$(BIN)/python -m bench.restore
+	$(BIN)/python -m bench.refusals
 	$(BIN)/python -m bench.parsers
 	$(BIN)/python -m bench.mask
 	$(BIN)/python -m bench.speculation

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import count
 
-from twinkv_common.engine import CacheFullError, Sample
+import numpy as np
+
+from twinkv_common.engine import EXPORT_TOKENS, CacheFullError, Sample
 from twinkv_common.sizing import Limits
 
 CHECKPOINT_BYTES = 20  # a token takes 1
@@ -95,9 +97,9 @@ class FakeEngine:
     def start(self, lane, sequence, checkpoint, settings, prompt, reply):
         self._call()
         assert 0 <= lane < self.limits.lanes
-        self.lanes[lane] = FakeLane(sequence, self.restore(lane, checkpoint), prompt, len(reply))
+        self.lanes[lane] = FakeLane(sequence, self.resumed(lane, checkpoint), prompt, len(reply))
 
-    def restore(self, lane, checkpoint):
+    def resumed(self, lane, checkpoint):
         return 0 if checkpoint is None else self.checkpoints[checkpoint]
 
     def step(self, rows):
@@ -137,6 +139,22 @@ class FakeEngine:
         for at in (at for kept in ranges for at in kept):
             new.append(fold(new[-1], (old[at + 1] - fold(old[at], 0)) % (2**61 - 1)))
         return handle
+
+    def export(self, handle, tokens):
+        self._call()
+        if not tokens:
+            return {"matrix": np.array([self.checkpoints[handle]])}
+        assert len(tokens) <= EXPORT_TOKENS and tokens.stop <= self.sequences[handle].length
+        return {"kv": np.array(self.sequences[handle].hashes[tokens.start + 1 : tokens.stop + 1])}
+
+    def restore(self, lane, arrays, tokens):
+        self._call()
+        if "kv" in arrays:
+            held = self.sequences[self.lanes[lane].sequence]
+            held.hashes += arrays["kv"][tokens.start : tokens.stop].tolist()
+            assert held.length <= held.capacity
+        else:
+            [self.lanes[lane].recurrent] = arrays["matrix"].tolist()
 
     def _row(self, row):
         self._call()  # so that a failure can leave a batch half done

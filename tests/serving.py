@@ -16,8 +16,9 @@ from tests.models import CACHE_DIR, SMOLLM2
 from twinkv_common.sizing import Device
 from twinkv_server.backends import Backend, select_backend
 from twinkv_server.cli import parse
-from twinkv_server.serve import in_background, open_service
+from twinkv_server.serve import access_for, in_background
 from twinkv_server.service import Service
+from twinkv_server.startup import open_service
 
 COMMAND = [sys.executable, "-m", "twinkv_server"]
 
@@ -28,6 +29,7 @@ class Server:
     service: Service = None
     engine: object = None
     log: object = None
+    process: object = None
 
     def __post_init__(self):
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
@@ -52,7 +54,7 @@ def reply_of(response):
 
 @contextmanager
 def serving(model, *flags, backend=None):
-    flags = parse(["serve", str(model), *map(str, flags)])
+    flags = parse(["serve", str(model), "--disk-cache", "off", *map(str, flags)])
     backend, engines = backend or select_backend(flags.backend, CACHE_DIR), []
 
     def load(*arguments):
@@ -60,7 +62,7 @@ def serving(model, *flags, backend=None):
         return engines[0]
 
     service = open_service(flags, replace(backend, load=load))
-    with in_background(service) as url:
+    with in_background(service, access_for(flags, True)) as url:
         yield Server(url, service, engines[0])
 
 
@@ -99,7 +101,7 @@ def command(arguments, log, **options):
     """A server in a process of its own, whose output goes to the file `log`."""
     env = (
         os.environ
-        | {"TWINKV_CACHE_DIR": str(CACHE_DIR), "TWINKV_PORT": "0"}
+        | {"TWINKV_CACHE_DIR": str(CACHE_DIR), "TWINKV_PORT": "0", "TWINKV_DISK_CACHE": "off"}
         | options.pop("env", {})
     )
     with log.open("w") as output:
@@ -109,7 +111,7 @@ def command(arguments, log, **options):
             lambda: re.search(r"ready at (\S+)", log.read_text()) or process.poll(), 900
         )
         assert process.poll() is None, log.read_text()
-        yield Server(ready[1], log=log)
+        yield Server(ready[1], log=log, process=process)
     finally:
         process.terminate()
         process.wait(30)

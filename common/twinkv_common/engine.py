@@ -9,9 +9,12 @@ All calls come from the thread that made the engine.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 MAX_ALTERNATIVES = 20
+EXPORT_TOKENS = 256  # the most in one export
+
+Arrays = Mapping[str, Any]  # NumPy arrays on the host, with bfloat16 as uint16; see docs/disk.md
 
 
 class CacheFullError(Exception):
@@ -116,6 +119,12 @@ class Engine(Protocol):
 
     def slide(self, source: int, ranges: Sequence[range], capacity: int) -> int:
         """A new sequence of these ranges of `source`, with the keys turned to their new places."""
+
+    def export(self, handle: int, tokens: range) -> Arrays:
+        """A copy that any engine reads: of these tokens of a sequence, or if none, a checkpoint."""
+
+    def restore(self, lane: int, arrays: Arrays, tokens: range) -> None:
+        """Append these tokens of exported KV to a lane, or give it an exported checkpoint."""
 
     def used_bytes(self) -> int:
         """What sequences and checkpoints take of the budget."""

@@ -8,9 +8,19 @@ class StartupError(Exception):
 class RequestError(Exception):
     """A request is refused before any compute. `field` names the part at fault."""
 
+    status = 400
+
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field
+
+
+class RefusedError(RequestError):
+    """For who sent it, or its size, or the server's load: an HTTP status says which."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class ContextOverflowError(RequestError):

@@ -70,5 +70,6 @@ class Job:
     match: Match | None = None  # what the cache offered when the job first ran
     computed: int = 0  # how far it had come when it last paused or shifted
     recomputed: int = 0  # tokens that it had to compute again after that
+    restored: int = 0  # tokens that came from the archive
     drafted: int = 0
     accepted: int = 0

@@ -5,7 +5,7 @@ from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from .visible import Link
 
@@ -69,18 +69,33 @@ class Lookup(NamedTuple):
     reason: str | None = None  # why no longer record was taken
 
 
+class RecordStore(Protocol):
+    """Keeps records past the ledger's budget and the process's life."""
+
+    def save(self, record: Record) -> None:
+        """Must not wait for a disk."""
+
+    def load(self, key: bytes, space: str) -> list[Record]: ...
+
+
 class Ledger:
     """Records by key, least recently used out first. Safe to call from several threads."""
 
-    def __init__(self, max_bytes: int = _DEFAULT_BYTES) -> None:
-        self._max_bytes = max_bytes
+    def __init__(self, max_bytes: int = _DEFAULT_BYTES, store: RecordStore | None = None) -> None:
+        self._max_bytes, self._store = max_bytes, store
         self._lock = threading.Lock()
         self._by_key: dict[bytes, list[Record]] = {}
         self._by_age: OrderedDict[Record, None] = OrderedDict()
         self._known: Counter[bytes] = Counter()  # every key on the way to a record
         self.nbytes = 0
 
-    def find(self, links: Sequence[Link]) -> Lookup:
+    def find(self, links: Sequence[Link], space: str = "") -> Lookup:
+        for link in reversed(links):
+            if self._store and link.is_reply and link.key not in self._by_key:
+                for record in self._store.load(link.key, space):
+                    self._insert(record)
+            if link.key in self._by_key:
+                break
         with self._lock:
             reason = self._where_history_parts(links)
             for end in range(len(links), 0, -1):
@@ -109,6 +124,11 @@ class Ledger:
         record = Record(
             parent, tuple(new_links), array("i", tokens[old_tokens:]), computed, setting
         )
+        self._insert(record)
+        if self._store:
+            self._store.save(record)
+
+    def _insert(self, record: Record) -> None:
         with self._lock:
             # Ancestors stay younger than their heirs, so dropping the oldest always frees it.
             for ancestor in record.lineage():

@@ -54,6 +54,7 @@ class Plan:
 class Report:
     match: Literal["exact-prefix", "visible-prefix", "miss"]
     cached: int
+    restored: int
     prefilled: int
     hidden: int
     dropped: int

@@ -11,7 +11,7 @@ from .conversation import Conversation, Message
 from .errors import ContextOverflowError, RequestError
 from .expectation import next_request
 from .job import IDLE_JOBS, SLID, Job, Prompt
-from .ledger import Ledger, Lookup, Setting, name
+from .ledger import Ledger, Lookup, RecordStore, Setting, name
 from .plan import Chat, Plan, Renderer, Report
 from .shift import Cut, Cutter, ShiftMode, surviving
 from .sizing import Limits
@@ -33,21 +33,27 @@ class Planner:
         history: History = "live",
         extra_tags: Iterable[str] = (),
         shift: ShiftMode = "off",
+        store: RecordStore | None = None,
     ) -> None:
         self._limits, self._ctx, self._shift = limits, limits.ctx, shift
         self.history: History = "exact" if limits.deterministic else history
         # With less room, a prepared state would evict the conversation that it is for.
         self.prepares_cuts = limits.cache_tokens >= 2 * limits.ctx and not limits.deterministic
-        self._scanner = SpanScanner([*DEFAULT_TAGS, *extra_tags])
+        self.scanner = SpanScanner([*DEFAULT_TAGS, *extra_tags])
         self._slides = count()
         self._reported_epoch = 0
         self._anticipated: deque[tuple[Job, bytes]] = deque(maxlen=IDLE_JOBS)
-        self.ledger = Ledger()
+        self.ledger = Ledger(store=store)
 
-    def plan_text(self, tokens: list[int]) -> Plan:
+    @property
+    def shifts(self) -> bool:
+        return self._shift != "off"
+
+    def plan_text(self, tokens: list[int], tenant: str = "") -> Plan:
         """A bare prompt, which only the prefix tree can help, and which has no turns to cut."""
         self._check(tokens)
-        return Plan(Prompt(tokens, {len(tokens) - 1: Mark.PROMPT}, len(tokens) >= _SHORT_PROMPT))
+        marks = {len(tokens) - 1: Mark.PROMPT}
+        return Plan(Prompt(tokens, marks, len(tokens) >= _SHORT_PROMPT, tenant))
 
     def plan_chat(
         self,
@@ -57,12 +63,15 @@ class Planner:
         may_cut: bool = False,
     ) -> Plan:
         """`may_cut` asks for `rebuild` where shift is off."""
-        links = chain(conversation, self._scanner)
+        links = chain(conversation, self.scanner)
         cutter = Cutter(
             conversation, links, lambda kept: len(renderer.render(kept) or ()), self._ctx
         )
         shift = "rebuild" if may_cut and self._shift == "off" else self._shift
-        chat, found = Chat(conversation, links, renderer, cutter, shift), self.ledger.find(links)
+        chat, found = (
+            Chat(conversation, links, renderer, cutter, shift),
+            self.ledger.find(links, conversation.tenant),
+        )
         if found.record and found.record.setting.cut and shift == "off":
             found = Lookup(reason="its context had been cut, and this request allows no cut")
         old = found.record.setting if found.record else Setting(conversation.tenant)
@@ -124,7 +133,7 @@ class Planner:
                 prompts.append(ahead.prompt)
             # A call's result comes at once, and changes nothing before it.
             if self.history == "exact" and not reply.calls:
-                expected = next_request(chat.cutter.apply(plan.cut), reply, self._scanner)
+                expected = next_request(chat.cutter.apply(plan.cut), reply, self.scanner)
                 # Less its last token, which may merge with the user's first word.
                 head = chat.renderer.render_before(expected, len(expected.messages) - 1, None)[:-1]
                 if common_prefix(context, head) + _WORTH_A_MARK < min(len(context), len(head)):
@@ -158,6 +167,7 @@ class Planner:
         return Report(
             "miss" if not cached else "exact-prefix" if first.hidden is None else "visible-prefix",
             cached,
+            min(job.restored, cached),
             len(first.prompt.tokens) - cached,
             first.hidden or 0,
             len(chat.conversation.messages) - len(chat.cutter.kept(last.cut))
@@ -241,7 +251,7 @@ class Planner:
         for index in range(len(messages) - 1, -1 if after is None else after + 1, -1):
             if (
                 messages[index].role != "assistant"
-                and self._scanner.split(messages[index].text).spans
+                and self.scanner.split(messages[index].text).spans
             ):
                 wanted[index] = Mark.SPAN
                 break

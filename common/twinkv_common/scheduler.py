@@ -1,14 +1,16 @@
 """Continuous batching with chunked prefill. Only the thread that owns the device calls this."""
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, takewhile
 
+from .archive import Archive, LostPieceError, Reading, save, saved_pieces
 from .engine import CacheFullError, Engine, Row, Sample, Sampling
-from .job import IDLE_JOBS, Finish, Job
+from .job import IDLE_JOBS, Finish, Job, Prompt
 from .sizing import Limits
 from .speculation import Drafter
-from .tree import Lease, Mark, Match, PrefixTree, common_prefix
+from .tree import Lease, Mark, Match, Node, PrefixTree, common_prefix
 
 # Agents ask for 32k-token replies and use 200, so room is reserved a little at a time.
 _REPLY_MARGIN = 128
@@ -28,6 +30,9 @@ class _Run:
     position: int  # how many of them the lane has consumed
     capacity: int
     drafter: Drafter
+    reading: Reading | None = None  # while its state comes from the archive
+    restored: int = 0  # how far that has come
+    restored_end: int = 0
 
     @property
     def pending(self) -> int:
@@ -35,14 +40,15 @@ class _Run:
 
 
 class Scheduler:
-    def __init__(self, engine: Engine, limits: Limits) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, limits: Limits, archive: Archive | None = None) -> None:
+        self._engine, self._archive = engine, archive
         self._limits = limits
         self._waiting: deque[Job] = deque()
         self._idle: deque[Job] = deque(maxlen=IDLE_JOBS)
         self._running: list[_Run] = []  # oldest first
         self._steps = count(1)
         self.tree = PrefixTree(engine, limits.checkpoint_tokens)
+        self.tree.before_eviction = self._save_at_once
         self.epoch = 0  # engine failures so far
 
     @property
@@ -68,18 +74,33 @@ class Scheduler:
                 self._waiting.append(job)
         self._grow()
         self._admit()
+        for run in [run for run in self._running if run.reading]:
+            self._restore(run, wait=all(other.reading for other in self._running))
         # Rounding depends on a step's shape, so for the same bits each row goes alone.
         runs = self._chunks()
         for batch in [[run] for run in runs] if self._limits.deterministic else [runs]:
             if batch:
                 self._step(batch)
 
+    def saving(self) -> Iterator[None]:
+        """Each step hands the archive one piece. Drop the rest before the next `tick`."""
+        for space, node in self.tree.unsaved():
+            assert self._archive
+            yield from save(self._engine, self._archive, space, node, urgent=False)
+
+    def wind_down(self) -> None:
+        """Fail the running jobs, but keep what they have computed."""
+        for run in list(self._running):
+            self._finish(run, Finish.FAILED)
+
     def recover(self) -> None:
         """After a failure no state can be trusted: fail what was running, and drop the cache."""
         self.epoch += 1
         self.tree.clear()
         while self._running:
-            self._running.pop().job.listener.finished(Finish.FAILED)
+            if (run := self._running.pop()).reading:
+                run.reading.close()
+            run.job.listener.finished(Finish.FAILED)
         self._engine.reset()
         # An engine that cannot compute one token is gone, and this raises.
         sequence = self._engine.open(None, 0, 1)
@@ -91,6 +112,10 @@ class Scheduler:
         """End every job, for good: the scheduler is of no use afterwards."""
         for job in [*(run.job for run in self._running), *self._waiting]:
             job.listener.finished(Finish.FAILED)
+
+    def _save_at_once(self, space: str, node: Node) -> None:
+        assert self._archive
+        deque(save(self._engine, self._archive, space, node, urgent=True), maxlen=0)
 
     def _admit(self) -> None:
         for job in list(self._waiting):
@@ -139,8 +164,12 @@ class Scheduler:
             job.idle and not prompt.lasting and _GUESS_SHARE * needed > self._limits.cache_tokens
         )
         evict &= not humble
+        # Before the lease, whose evictions may need room in the archive.
+        reading, end = self._find_saved(prompt, tokens, match.resumable)
         lease = self.tree.lease(prompt.space, tokens[: match.resumable], capacity, evict)
         if not lease:
+            if reading:
+                reading.close()
             if humble:
                 return True  # it is dropped
             if not self._running:
@@ -153,11 +182,49 @@ class Scheduler:
         prompt.marks = {self._reusable(at): mark for at, mark in prompt.marks.items()}
         if match.shared - match.resumable >= _WORTH_SHARING:
             prompt.marks[match.shared] = Mark.SHARED
-        job.match = job.match or match
-        job.recomputed += max(job.computed - match.resumable, 0)
-        drafter = Drafter(self._limits)
-        self._running.append(_Run(job, lane, lease, tokens, match.resumable, capacity, drafter))
+        at, drafter = match.resumable, Drafter(self._limits)
+        self._running.append(
+            _Run(job, lane, lease, tokens, at, capacity, drafter, reading, at, end)
+        )
+        if not reading:
+            _resumes(job, match)
         return True
+
+    def _find_saved(self, prompt: Prompt, tokens: list[int], at: int) -> tuple[Reading | None, int]:
+        limit = self._reusable(len(tokens) - 1)
+        if self._archive and not prompt.slid and limit > at:
+            shelf = self._archive.shelf(prompt.space, tokens)
+            if pieces := saved_pieces(shelf, at, limit, self._limits.recurrent):
+                return shelf.read(pieces), pieces[-1].end
+        return None, at
+
+    def _restore(self, run: _Run, wait: bool) -> None:
+        """One piece in a tick, so that other replies keep flowing."""
+        assert run.reading
+        try:
+            if not (found := run.reading.next(wait)):
+                return
+        except LostPieceError:
+            self._pause(run)  # when it starts again, it finds what is left
+            return
+        piece, arrays = found
+        # Pieces may overlap, and a hybrid's last may run past its checkpoint.
+        start, run.restored = run.restored, min(piece.end, run.restored_end)
+        self._engine.restore(
+            run.lane, arrays, range(start - piece.start, run.restored - piece.start)
+        )
+        if self._limits.recurrent and piece.kind == "kv":
+            return  # of no use until the checkpoint has come
+        run.job.restored += piece.end - run.position
+        run.position = piece.end
+        self.tree.advance(run.lease, run.tokens[: run.position])
+        if self._limits.recurrent:
+            mark = Mark.SHARED if piece.kind == "shared" else Mark.REPLY
+            self.tree.checkpoint(run.lease, run.lane, mark)
+        if run.position == run.restored_end:
+            run.reading.close()
+            run.reading = None
+            _resumes(run.job, Match(run.position, run.position))
 
     def _room_for(self, job: Job, length: int) -> int:
         most = min(len(job.prompt.tokens) + job.max_tokens, self._limits.ctx)
@@ -177,7 +244,7 @@ class Scheduler:
     def _pause(self, run: _Run) -> None:
         self._running.remove(run)
         (self._idle if run.job.idle else self._waiting).appendleft(run.job)
-        run.job.computed = run.position
+        run.job.computed = max(run.position, run.job.computed * bool(run.reading))
         self._park(run, run.position)
 
     def _chunks(self) -> list[tuple[_Run, int]]:
@@ -185,7 +252,8 @@ class Scheduler:
         chunks = []
         budget = self._limits.chunk
         fair = next(self._steps) % _FAIR_STEP == 0
-        for run in sorted(self._running, key=lambda run: 0 if fair else run.pending):
+        ready = [run for run in self._running if not run.reading]
+        for run in sorted(ready, key=lambda run: 0 if fair else run.pending):
             size = 1 if run.pending == 1 else min(run.pending, self._reusable(budget))
             if self._limits.recurrent:
                 size = min(
@@ -296,13 +364,23 @@ class Scheduler:
 
     def _park(self, run: _Run, length: int) -> None:
         """Leave the first `length` tokens of a run in the cache."""
+        if run.reading:
+            run.reading.close()
         if not self._limits.deterministic:  # else just the chunks that it published
             self.tree.advance(run.lease, run.tokens[:length])
         # A state that ran past the reply, as it does at a stop string, is of no use.
         if self._limits.recurrent and run.lease.node.end == run.position:
             self._engine.trim(run.lease.sequence, run.position)
             self.tree.checkpoint(run.lease, run.lane, Mark.REPLY)
-        self.tree.close(run.lease, run.job.prompt.lasting)
+        prompt = run.job.prompt
+        # Slid KV is approximate, and idle work is a guess.
+        worth_saving = bool(self._archive) and not prompt.slid and not run.job.idle
+        self.tree.close(run.lease, prompt.lasting, worth_saving)
+
+
+def _resumes(job: Job, match: Match) -> None:
+    job.match = job.match or match
+    job.recomputed += max(job.computed - match.resumable, 0)
 
 
 def _until_stop(draft: list[int], job: Job) -> list[int]:

@@ -29,6 +29,7 @@ class Cutter:
         ctx: int,
     ) -> None:
         self._conversation, self._links, self._size, self._ctx = conversation, links, size, ctx
+        self._sizes: dict[Cut, int] = {}
 
     @cached_property
     def step(self) -> int:
@@ -60,7 +61,9 @@ class Cutter:
         )
 
     def size(self, cut: Cut) -> int:
-        return self._size(self.apply(cut))
+        if cut not in self._sizes:
+            self._sizes[cut] = self._size(self.apply(cut))
+        return self._sizes[cut]
 
     def deepen(self, cut: Cut, excess: int) -> Cut:
         """Drop `excess` more tokens, rounded up to whole steps so that the result stays put."""

@@ -35,6 +35,7 @@ class Limits:
     break_even: int = 0  # a draft with fewer accepted tokens makes drafting rest
     deterministic: bool = False
     slides: bool = False  # whether `Engine.slide` will be called
+    archives: bool = False  # the same, of `export` and `restore`
 
     @property
     def itemsize(self) -> int:

@@ -49,6 +49,7 @@ class Node:
     leases: list["Lease"] = field(default_factory=list)
     used: int = 0
     lasting: bool = False  # on the path of more than a short one-off request
+    unsaved: bool = False  # a request ended here, and the archive has yet to get its state
 
     def lineage(self) -> Iterator["Node"]:
         node: Node | None = self
@@ -99,6 +100,7 @@ class PrefixTree:
         self._milestone_gap = _MILESTONE_SPACING * checkpoint_tokens
         self._roots: dict[str, Node] = {}
         self._clock = count(1)
+        self.before_eviction: Callable[[str, Node], None] = lambda space, node: None
 
     def match(self, space: str, tokens: list[int]) -> Match:
         """Changes nothing. The last token is never resumable: its logits are needed."""
@@ -130,7 +132,7 @@ class PrefixTree:
         if not tokens:
             return False
         sequence = self._with_room(
-            lambda: self._engine.slide(_source(node), list(filter(None, ranges)), capacity), node
+            lambda: self._engine.slide(source_of(node), list(filter(None, ranges)), capacity), node
         )
         if sequence is not None:
             self._roots = {key: r for key, r in self._roots.items() if r.children or r.leases}
@@ -182,11 +184,20 @@ class PrefixTree:
         if handle is not None:
             node.checkpoint = Checkpoint(handle, mark, next(self._clock), milestone)
 
-    def close(self, lease: Lease, lasting: bool) -> None:
+    def close(self, lease: Lease, lasting: bool, save: bool) -> None:
         """End a lease, leaving what it published in the cache."""
         self._touch(lease.node, lasting)
         lease.node.leases.remove(lease)
+        resumable = [n for n in lease.node.lineage() if n.checkpoint or not self._recurrent]
+        if save and resumable and resumable[0].parent:
+            for node in resumable:  # a conversation's older states are not worth the writes
+                node.unsaved = node is resumable[0]
         self._bequeath(lease.sequence, lease.node)
+
+    def unsaved(self) -> list[tuple[str, Node]]:
+        """With their spaces, the most worth keeping first."""
+        nodes = sorted((n for n in self.nodes() if n.unsaved), key=lambda n: (-n.lasting, -n.used))
+        return [(self._space_of(node), node) for node in nodes]
 
     def evictions(self, spare: Node | None = None) -> Iterator[None]:
         """Each step gives up the thing least worth keeping, until only leases and `spare` are left.
@@ -201,6 +212,9 @@ class PrefixTree:
             worth, _, node = heapq.heappop(heap)
             if not _holds_something(node) or worth != _worth(node):
                 continue  # it has since inherited a sequence, and stands in the heap again
+            if node.unsaved and node.lasting:
+                self.before_eviction(self._space_of(node), node)
+            node.unsaved = False
             if node.checkpoint:
                 self._engine.release(node.checkpoint.handle)
                 node.checkpoint = None
@@ -225,6 +239,10 @@ class PrefixTree:
     def _root(self, space: str) -> Node:
         return self._roots.setdefault(space, Node(None, [], 0))
 
+    def _space_of(self, node: Node) -> str:
+        *_, root = node.lineage()
+        return next(space for space, candidate in self._roots.items() if candidate is root)
+
     def _touch(self, node: Node, lasting: bool = False) -> None:
         now = next(self._clock)
         for above in node.lineage():
@@ -246,7 +264,7 @@ class PrefixTree:
             self._engine.reserve(sequence, capacity)
             node.sequence = None
             return sequence
-        return self._engine.open(_source(node), node.end, capacity)
+        return self._engine.open(source_of(node), node.end, capacity)
 
     def _bequeath(self, sequence: int, node: Node) -> Node | None:
         """Hand a sequence to the deepest node on this path that needs one, or release it."""
@@ -260,7 +278,7 @@ class PrefixTree:
         return None
 
 
-def _source(node: Node) -> int:
+def source_of(node: Node) -> int:
     """A sequence that has the KV of the node's path."""
     while node.sequence is None and not node.leases:
         node = next(iter(node.children.values()))

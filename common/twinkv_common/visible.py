@@ -50,6 +50,16 @@ def chain(conversation: Conversation, scanner: SpanScanner) -> list[Link]:
     return links
 
 
+def conversation_key(conversation: Conversation, links: Sequence[Link]) -> bytes:
+    """The same on every turn: the client's id, else the chain through the first user message."""
+    if conversation.id:
+        return links[0].key
+    opening = (
+        n for n in links if n.index is not None and conversation.messages[n.index].role == "user"
+    )
+    return next(opening, links[-1]).key
+
+
 def reply_link(
     previous: Link, reply: Message, index: int, tools: Sequence[Mapping[str, Any]]
 ) -> Link:

@@ -81,17 +81,24 @@ def save_lane(pools: list[KvPool], slots: list[Live], lane: Array, pages: Array)
     ]
 
 
-@partial(jax.jit, donate_argnames="slots")
-def restore_lane(pools: list[KvPool], slots: list[Live], lane: Array, pages: Array) -> list[Live]:
+def unpack_pages(pools: list[KvPool], like: list[Live], pages: Array) -> list[Live]:
+    """The one lane's state that `save_lane` put there."""
     flat = jnp.concatenate([part[pages].reshape(-1) for pool in pools for part in pool])
     offset = 0
 
-    def fill(part: Array) -> Array:
+    def take(part: Array) -> Array:
         nonlocal offset
-        start, offset = offset, offset + part[0].nbytes // flat.dtype.itemsize
-        return part.at[lane].set(flat[start:offset].view(part.dtype).reshape(part.shape[1:]))
+        start, offset = offset, offset + part.nbytes // len(part) // flat.dtype.itemsize
+        return flat[start:offset].view(part.dtype).reshape(part.shape[1:])
 
-    return [type(layer)(*map(fill, layer)) for layer in slots]
+    return [type(layer)(*map(take, layer)) for layer in like]
+
+
+@partial(jax.jit, donate_argnames="slots")
+def restore_lane(pools: list[KvPool], slots: list[Live], lane: Array, pages: Array) -> list[Live]:
+    saved = unpack_pages(pools, slots, pages)
+    filled: list[Live] = jax.tree.map(lambda part, one: part.at[lane].set(one), slots, saved)
+    return filled
 
 
 @partial(jax.jit, donate_argnames="slots")

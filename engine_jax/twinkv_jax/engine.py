@@ -9,11 +9,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from twinkv_common.engine import CacheFullError, Row, Sample, Sampling
+from twinkv_common.engine import Arrays, CacheFullError, Row, Sample, Sampling
 from twinkv_common.sizing import Limits, round_up
 from twinkv_common.spec import ModelSpec
 
-from . import cache, model, mtp
+from . import cache, model, mtp, transfer
 from .cache import PAGE, KvPool, Live, Slots
 from .kernels import Kernels
 from .pages import PageAllocator
@@ -101,9 +101,13 @@ class JaxEngine:
                     np.zeros(_MOVED_AT_ONCE, np.int32),
                 )
             )
-        self.open(sequence, 1, 2)
+        self.release(self.open(sequence, 1, 2))
         if self._checkpoint_pages:
-            self.start(0, sequence, self.checkpoint(0), settings, [], [])
+            self.start(0, sequence, saved := self.checkpoint(0), settings, [], [])
+        if self._limits.archives:
+            self.restore(0, self.export(sequence, range(1)), range(1))
+            if self._checkpoint_pages:
+                self.restore(0, self.export(saved, range(0)), range(0))
         jax.block_until_ready(self._cache)  # type: ignore[no-untyped-call]
         for handle in list(self._held):
             self.release(handle)
@@ -221,6 +225,20 @@ class JaxEngine:
         new.length = len(places)
         self.copied_tokens += len(places) - unmoved
         return handle
+
+    def export(self, handle: int, tokens: range) -> Arrays:
+        if tokens:
+            return transfer.export_kv(self._pools(), self._held[handle].pages, tokens)
+        return transfer.export_checkpoint(self._pools(), self._live(), self._held[handle].pages)
+
+    def restore(self, lane: int, arrays: Arrays, tokens: range) -> None:
+        if "kv" in arrays:
+            held, kv = self._lanes[lane].sequence, arrays["kv"][:, :, tokens.start : tokens.stop]
+            self._put(transfer.restore_kv(self._pools(), held.pages, held.length, kv))
+            held.length += len(tokens)
+        else:
+            self._put(transfer.restore_checkpoint(self._live(), np.int32(lane), dict(arrays)))
+        self._wait()
 
     def used_bytes(self) -> int:
         return self._allocator.used * self._page_bytes

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
-from twinkv_common.engine import CacheFullError, Row, Sample, Sampling
+from twinkv_common.engine import Arrays, CacheFullError, Row, Sample, Sampling
 from twinkv_common.sizing import ROOM_STEP, Limits, round_up
 from twinkv_common.spec import ModelSpec
 
+from . import transfer
 from .cache import KvBuffer, Recurrent, empty_arrays, empty_recurrent
 from .model import Forward, Segment
 from .sampling import Sampler, finish
@@ -220,6 +221,19 @@ class MlxEngine:
             arrays[n] = mx.concatenate(parts, axis=2)
         self._settle()
         return handle
+
+    def export(self, handle: int, tokens: range) -> Arrays:
+        if tokens:
+            return transfer.export_kv(self._sequences[handle], tokens)
+        return transfer.export_checkpoint(self._checkpoints[handle], self._spec.mtp)
+
+    def restore(self, lane: int, arrays: Arrays, tokens: range) -> None:
+        self._settle()
+        if "kv" in arrays:
+            kv = self._sequences[self._lanes[lane].sequence]
+            transfer.restore_kv(kv, arrays["kv"][:, :, tokens.start : tokens.stop])
+        else:
+            self._lanes[lane].recurrent = transfer.restore_checkpoint(arrays, self._dtype)
 
     def _advance(self, number: int, segment: Segment, hidden: mx.array, consumed: int) -> None:
         lane, state = self._lanes[number], segment.recurrent

@@ -1,27 +1,27 @@
-"""The routes."""
+"""The routes. They expect `guarded` in front, which names the tenant."""
 
 import asyncio
 import time
-from functools import partial
 
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from twinkv_common.errors import ContextOverflowError, RequestError
 
-from .api import chat, completions, messages, messages_writer, openai, responses
-from .api.memory import Memory
+from .api.refusal import refusal
+from .api.routes import COUNTING, GENERATING
+from .dashboard import dashboard_page
 from .endpoint import Endpoint
+from .limits import read_body
 from .service import Service
 
 
 def create_app(service: Service) -> Starlette:
-    memory = Memory()
-    # Anthropic's clients expect no thinking unless they ask for it.
-    read_messages = partial(messages.read, memory=memory, thinks_unasked=bool(service.thinking))
+    endpoint = Endpoint(service)
     card = {
         "id": service.model.name,
         "object": "model",
@@ -39,47 +39,48 @@ def create_app(service: Service) -> Starlette:
         body = {"status": "ok" if healthy else "failed", "backend": service.backend.name}
         return JSONResponse(body, 200 if healthy else 503)
 
-    def count(body: bytes) -> int:
+    def count(tenant: str, body: bytes) -> int:
         try:
             return len(
-                service.prepare(read_messages(body, service.model.name).ask).plan.prompt.tokens
+                service.prepare(endpoint.read(COUNTING, tenant, body).ask).plan.prompt.tokens
             )
         except ContextOverflowError as error:
             return error.tokens
 
     async def count_tokens(request: Request) -> Response:
         try:
-            return JSONResponse(
-                {"input_tokens": await asyncio.to_thread(count, await request.body())}
-            )
-        except RequestError as error:
-            return JSONResponse(messages_writer.error_body(error), 400)
+            body = await read_body(request)
+            with endpoint.place_in_queue():
+                tokens = await asyncio.to_thread(count, request.scope["tenant"], body)
+            return JSONResponse({"input_tokens": tokens})
+        except (RequestError, ClientDisconnect) as error:
+            return refusal(error, COUNTING)
 
-    endpoints = {
-        "/v1/chat/completions": Endpoint(service, chat.read, openai.error_body),
-        "/v1/completions": Endpoint(
-            service, completions.read, partial(openai.error_body, prompt_field="prompt")
-        ),
-        "/v1/responses": Endpoint(
-            service,
-            partial(responses.read, memory=memory),
-            partial(openai.error_body, prompt_field="input"),
-        ),
-        "/v1/messages": Endpoint(service, read_messages, messages_writer.error_body),
-    }
+    def metrics(request: Request) -> Response:
+        return Response(generate_latest(service.monitor.registry), media_type=CONTENT_TYPE_LATEST)
+
+    def state(request: Request) -> Response:
+        about = {"model": service.model.name, "facts": service.facts()}
+        own = service.monitor.state(request.scope["tenant"])
+        return JSONResponse(about | own, headers={"cache-control": "no-store"})
+
     routes = [
-        *(Route(path, endpoint, methods=["POST"]) for path, endpoint in endpoints.items()),
-        Route("/v1/messages/count_tokens", count_tokens, methods=["POST"]),
+        *(Route(path, endpoint, methods=["POST"]) for path in GENERATING),
+        Route(COUNTING, count_tokens, methods=["POST"]),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", models),
         Route("/health", health),
+        Route("/metrics", metrics),
+        Route("/", dashboard_page),
+        Route("/dashboard.json", state),
     ]
     return Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    problem = RequestError(f"{error.detail}: {request.method} {request.url.path}")
-    anthropic = request.url.path.startswith("/v1/messages")
-    body = messages_writer.error_body(problem) if anthropic else openai.error_body(problem)
-    return JSONResponse(body, error.status_code, error.headers)
+    path = request.url.path
+    response = refusal(RequestError(f"{error.detail}: {request.method} {path}"), path)
+    response.status_code = error.status_code
+    response.headers.update(error.headers or {})
+    return response

@@ -13,7 +13,7 @@ from typing import Any
 
 from twinkv_common.errors import StartupError
 
-from .flags import Join, On, Parser, integer, matching, size, switch
+from .flags import Join, On, Parser, integer, keys, matching, size, size_or_off, switch
 from .launch import AGENTS
 
 # Imported only when run, since some are slow to import.
@@ -24,7 +24,10 @@ _COMMANDS = {
     "probe": ".probe.matrix",
     "bench": ".bench.command",
     "compare": ".compare.command",
+    "cache": ".disk.command",
+    "doctor": ".doctor",
 }
+_QUOTA = "20GiB"
 _URL = matching(r"https?://\S+", "a URL, such as http://127.0.0.1:8000")
 
 
@@ -54,6 +57,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     local = f"http://127.0.0.1:{os.environ.get('TWINKV_PORT') or 8000}"
     for client in (talk, start):
         client.flag("--url", _URL, local, "the server")
+        client.flag("--api-key", keys, None, "the server's key", metavar="KEY")
     talk.flag("--system", str, None, "a system prompt", metavar="TEXT")
     talk.flag("--max-tokens", integer(1, 2**24), None, "the longest reply", metavar="N")
     start.add_argument("agent", choices=list(AGENTS))
@@ -83,9 +87,19 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     _bench_flags(commands.add_parser("bench", help="measure servers against each other"))
     _compare_flags(commands.add_parser("compare", help="run the same prompts on both engines"))
 
+    saved = commands.add_parser("cache", help="list, prune or clear the disk cache")
+    saved.add_argument("action", nargs="?", choices=["list", "prune", "clear"], default="list")
+    saved.flag("--disk-cache", size_or_off, _QUOTA, "prune down to this", metavar="SIZE")
+    text = "also prune what has been unused so long"
+    saved.add_argument("--older-than", type=integer(0, 10**4), metavar="DAYS", help=text)
+    doctor = commands.add_parser("doctor", help="say what this machine can run, and what it lacks")
+    _model_flags(doctor)
+    _room_flags(doctor)
+
     flags = parser.parse_args(arguments)
     if flags.command == "serve":
-        flags.transient_tag = flags.transient_tag.split(",") if flags.transient_tag else []
+        for name in ("transient_tag", "api_key", "allow_origin", "allow_host"):
+            setattr(flags, name, given.split(",") if (given := getattr(flags, name)) else [])
     elif flags.command == "launch" and any(a.split("=")[0] == "--url" for a in flags.arguments[:1]):
         start.error("--url goes before the agent's name")
     return flags
@@ -114,13 +128,19 @@ def _model_flags(parser: Parser) -> None:
     )
 
 
+def _room_flags(parser: Parser) -> None:
+    flag = parser.flag
+    flag("--ctx", integer(2, 2**24), None, "tokens per conversation (default: the most that fits)")
+    flag("--parallel", integer(1, 256), "4", "requests computed together")
+
+
 def _serve_flags(serve: Parser) -> None:
     _model_flags(serve)
     flag, choice = serve.flag, serve.choice
     flag("--host", str, "127.0.0.1", "the address to listen on")
     flag("--port", integer(0, 65535), "8000", "0 takes any free port")
-    flag("--ctx", integer(2, 2**24), None, "tokens per conversation (default: the most that fits)")
-    flag("--parallel", integer(1, 256), "4", "requests computed together")
+    _room_flags(serve)
+    flag("--max-queue", integer(0, 10**6), "256", "requests that may wait; more get a 429")
     choice("--history", ["live", "exact"], "live", "exact shows the model just what is sent")
     choice("--context-shift", ["off", "rebuild", "slide"], "off", "what happens at the limit")
     choice("--speculate", ["auto", "off", "ngram", "mtp"], "auto", "where drafts come from")
@@ -136,6 +156,23 @@ def _serve_flags(serve: Parser) -> None:
     tags = matching(r"[\w:.-]+(,[\w:.-]+)*", "a tag's bare name, such as my-note")
     text = "one more tag whose blocks clients drop; repeatable"
     flag("--transient-tag", tags, None, text, action=Join, metavar="TAG")
+    flag("--disk-cache", size_or_off, _QUOTA, "the quota for saved states, or off", metavar="SIZE")
+    flag("--disk-rate", size, "32GiB", "the most that is saved in an hour", metavar="SIZE")
+    flag("--api-key", keys, None, "a tenant's key; repeatable", action=Join, metavar="KEY")
+    flag("--allow-anonymous", switch, "no", "serve other machines with no key", action=On, nargs=0)
+    origin = r"(\*|[a-z-]+://[^\s/,]+)"
+    origins = matching(f"{origin}(,{origin})*", "an origin, such as http://localhost:3000")
+    text = "a web page's origin that may call; repeatable"
+    flag("--allow-origin", origins, None, text, action=Join, metavar="ORIGIN")
+    hosts = matching(r"[\w.-]+(,[\w.-]+)*", "a host's name, with no port")
+    flag(
+        "--allow-host",
+        hosts,
+        None,
+        "a name it is reached by; repeatable",
+        action=Join,
+        metavar="NAME",
+    )
 
 
 def _bench_flags(bench: Parser) -> None:
@@ -149,6 +186,7 @@ def _bench_flags(bench: Parser) -> None:
     text = "start twinkv with these flags, as in --twinkv='--quantize 8'; repeatable"
     add("--twinkv", type=options, nargs="?", const="", metavar="FLAGS", help=text, **repeatable)
     add("--url", type=_URL, help="an OpenAI-compatible server; repeatable", **repeatable)
+    add("--api-key", type=keys, metavar="KEY", help="for the servers at --url")
     add("--peer", choices=["llama.cpp", "mlx-lm"], help="start a peer; repeatable", **repeatable)
     add("--gguf", type=Path, metavar="FILE", help="the same weights, for llama.cpp")
     add("--only", metavar="WORKS", help="such as prefill-2k,decode (default: all)")
@@ -163,6 +201,7 @@ def _compare_flags(compare: Parser) -> None:
     add = compare.add_argument
     add("model", nargs="?", metavar="MODEL", help="a Hub id or a folder (default: SmolLM2)")
     add("--url", type=_URL, action="append", help="a running twinkv; give two, in place of MODEL")
+    compare.flag("--api-key", keys, None, "for the servers at --url", metavar="KEY")
     add("--dtype", choices=["auto", "bfloat16", "float32"], help="as for serve")
     add("--quantize", choices=["8", "4"], help="as for serve")
     add("--ctx", type=integer(2, 2**24), default=4096, metavar="N", help="(default: 4096)")

@@ -23,18 +23,22 @@ class Remote:
     url: str  # with no `/v1`
     model: str
     ctx: int
+    key: str = field(default="", repr=False)
     facts: dict[str, Any] = field(default_factory=dict)  # a twinkv server's own
 
     @staticmethod
-    def at(url: str, any_server: bool = False) -> "Remote":
-        url = url.rstrip("/").removesuffix("/v1")
+    def at(url: str, key: str | None = None, any_server: bool = False) -> "Remote":
+        url, key = url.rstrip("/").removesuffix("/v1"), (key or "").partition(",")[0]
+        request = urllib.request.Request(f"{url}/v1/models")
         try:
-            with _OPENER.open(f"{url}/v1/models", timeout=600) as response:  # it may be starting
+            with _OPENER.open(_signed(request, key), timeout=600) as response:  # it may be starting
                 card = json.load(response)["data"][0]
             if any_server and "twinkv" not in card:
-                return Remote(url, card["id"], 0)
-            return Remote(url, card["id"], card["max_model_len"], card.get("twinkv", {}))
+                return Remote(url, card["id"], 0, key)
+            return Remote(url, card["id"], card["max_model_len"], key, card.get("twinkv", {}))
         except (OSError, HTTPException, ValueError, LookupError, TypeError) as error:
+            if getattr(error, "code", None) == 401:
+                raise StartupError(f"{url} needs a valid key: pass --api-key") from error
             raise StartupError(
                 f"no{' twinkv' * (not any_server)} server answers at {url}"
                 f" ({getattr(error, 'reason', error)}): start `twinkv serve`, or pass --url"
@@ -45,9 +49,8 @@ class Remote:
         data = json.dumps(body | {"model": self.model, "stream": True}).encode()
         headers = {"content-type": "application/json"}
         try:
-            with _OPENER.open(
-                urllib.request.Request(f"{self.url}/v1/chat/completions", data, headers)
-            ) as lines:
+            request = urllib.request.Request(f"{self.url}/v1/chat/completions", data, headers)
+            with _OPENER.open(_signed(request, self.key)) as lines:
                 for line in lines:
                     if line.startswith(b"data: [DONE]"):
                         return
@@ -74,6 +77,12 @@ def is_healthy(url: str) -> bool:
             return True
     except (OSError, HTTPException):
         return False
+
+
+def _signed(request: urllib.request.Request, key: str) -> urllib.request.Request:
+    if key:
+        request.add_unredirected_header("authorization", f"Bearer {key}")
+    return request
 
 
 def _message(body: Any) -> str:

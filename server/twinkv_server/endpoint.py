@@ -1,18 +1,24 @@
 """The life of a request, between its HTTP connection and the service."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from twinkv_common.errors import ContextOverflowError, RequestError
+from twinkv_common.errors import ContextOverflowError, RefusedError, RequestError
 
-from .api.wire import Exchange, Json, Writer
+from .api.memory import Memory
+from .api.refusal import refusal
+from .api.routes import read_request
+from .api.wire import Exchange, Writer
 from .events import CallBroken, Delta, Done, Failed
 from .generation import Generation, generate
+from .limits import read_body
 from .service import Service
 from .worker import UnavailableError
 
@@ -21,22 +27,46 @@ _SSE = "text/event-stream"
 _BROKEN_CALL = "the model wrote a malformed tool call, part of which had been sent; try again"
 
 
-@dataclass(frozen=True)
 class Endpoint:
-    service: Service
-    read: Callable[[bytes, str], Exchange]
-    error_body: Callable[[Exception], Json]
+    """Serves all the routes that generate."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._memories = defaultdict[str, Memory](Memory)
+        self._preparing = 0
+
+    def read(self, path: str, tenant: str, body: bytes) -> Exchange:
+        service = self._service
+        # Anthropic's clients expect no thinking unless they ask for it.
+        exchange = read_request(
+            path, body, service.model.name, self._memories[tenant], bool(service.thinking)
+        )
+        return replace(exchange, ask=replace(exchange.ask, tenant=tenant))
+
+    @contextmanager
+    def place_in_queue(self) -> Iterator[None]:
+        """Held until the request is with the scheduler. A slow reader then holds none."""
+        service = self._service
+        if self._preparing + service.monitor.in_flight >= service.limits.lanes + service.max_queue:
+            raise RefusedError("the queue is full: try again shortly", 429)
+        self._preparing += 1
+        try:
+            yield
+        finally:
+            self._preparing -= 1
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = None
+        exchange, path = None, scope["path"]
         try:
-            body = await Request(scope, receive).body()
-            exchange = await asyncio.to_thread(self.read, body, self.service.model.name)
-            generation = await generate(self.service, exchange.ask)
+            body = await read_body(Request(scope, receive))
+            with self.place_in_queue():
+                exchange = await asyncio.to_thread(self.read, path, scope["tenant"], body)
+                generation = await generate(self._service, exchange.ask)
         except ClientDisconnect:
             return
         except (RequestError, UnavailableError) as error:
-            return await self._refusal(error, exchange)(scope, receive, send)
+            self._service.monitor.count("refused")
+            return await _refusal(error, path, exchange)(scope, receive, send)
 
         async def cancel_on_hang_up() -> None:
             while (await receive())["type"] != "http.disconnect":
@@ -50,25 +80,27 @@ class Endpoint:
                 headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
                 await StreamingResponse(frames, 200, headers, _SSE).stream_response(send)
             else:
-                await (await self._whole(generation, exchange.writer))(scope, receive, send)
+                await (await _whole(generation, exchange.writer, path))(scope, receive, send)
         finally:
             watcher.cancel()
             generation.cancel()
 
-    def _refusal(self, error: Exception, exchange: Exchange | None) -> Response:
-        in_stream = exchange and exchange.stream and exchange.overflow_in_stream
-        if exchange and in_stream and isinstance(error, ContextOverflowError):
-            frames = [*exchange.writer.opening(error.tokens), *exchange.writer.failure(error)]
-            return Response("".join(frames), media_type=_SSE)
-        return JSONResponse(self.error_body(error), 400 if isinstance(error, RequestError) else 503)
 
-    async def _whole(self, generation: Generation, writer: Writer) -> Response:
-        events: list[Delta] = []
-        while not isinstance(event := await generation.events.get(), Done | Failed):
-            events.append(event)
-        if isinstance(event, Failed):
-            return JSONResponse(self.error_body(RuntimeError(event.message)), 500)
-        return JSONResponse(writer.whole(events, event))
+def _refusal(error: Exception, path: str, exchange: Exchange | None) -> Response:
+    in_stream = exchange and exchange.stream and exchange.overflow_in_stream
+    if exchange and in_stream and isinstance(error, ContextOverflowError):
+        frames = [*exchange.writer.opening(error.tokens), *exchange.writer.failure(error)]
+        return Response("".join(frames), media_type=_SSE)
+    return refusal(error, path, 503)
+
+
+async def _whole(generation: Generation, writer: Writer, path: str) -> Response:
+    events: list[Delta] = []
+    while not isinstance(last := await generation.events.get(), Done | Failed):
+        events.append(last)
+    if isinstance(last, Failed):
+        return refusal(RuntimeError(last.message), path)
+    return await asyncio.to_thread(lambda: JSONResponse(writer.whole(events, last)))
 
 
 async def _frames(generation: Generation, writer: Writer) -> AsyncIterator[str]:

@@ -39,6 +39,7 @@ class Ask:
     format: Format | None = None
     may_cut: bool = False  # asks for `rebuild` where shift is off
     signature: str = ""  # what the client is given with the reasoning, and may send back
+    tenant: str = ""
 
 
 @dataclass(frozen=True)

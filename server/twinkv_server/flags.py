@@ -75,3 +75,14 @@ def size(text: str) -> int:
     if not found:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 512MiB or 8GiB")
     return int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
+
+
+def size_or_off(text: str) -> int:
+    return 0 if text == "off" else size(text)
+
+
+def keys(text: str) -> str:
+    """Unlike the other checks, it never repeats what it was given."""
+    if not re.fullmatch(r"[!-~]+", text) or not all(text.split(",")):
+        raise argparse.ArgumentTypeError("a key is printable ASCII, with no space or comma")
+    return text

@@ -16,10 +16,12 @@ from twinkv_common.job import Finish, Job, Listener, Prompt
 
 from .detokenizer import Detokenizer
 from .events import Ask, CallEnd, Delta, Done, Ending, Event, Failed, Logprob, Reasoning, Scores
+from .monitor import Progress
 from .replies.blocks import Blocks
 from .replies.grammar import ConstraintError
 from .replies.parser import ReplyParser
 from .service import Prepared, Service
+from .worker import UnavailableError
 
 log = logging.getLogger("twinkv")
 
@@ -31,7 +33,12 @@ async def generate(service: Service, ask: Ask) -> "Generation":
     """Start a request, or raise before it has changed anything."""
     began = time.monotonic()
     generation = Generation(service, ask, await asyncio.to_thread(service.prepare, ask), began)
-    service.worker.submit(generation.job)
+    service.monitor.begin(generation.progress)
+    try:
+        service.worker.submit(generation.job)
+    except UnavailableError:
+        service.monitor.end(generation.progress, "failed")
+        raise
     return generation
 
 
@@ -50,7 +57,6 @@ class Generation(Listener):
         self._plan = plan  # replaced by each shift in mid-reply
         self.events: asyncio.Queue[Event] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
-        self._number = next(_numbers)
         self._detokenizer = Detokenizer(model.tokenizer, ask.stops, prepared.syntax.markers)
         self._parser = ReplyParser(prepared.syntax)
         self._blocks = Blocks()
@@ -59,8 +65,8 @@ class Generation(Listener):
         self._reasoning_tokens = 0
         self._has_its_call = False  # the one that is allowed, where calls may not be parallel
         self._failure: str | None = None
-        self._began = self._logged = began
-        self._first_token = 0.0
+        self._logged = began
+        self.progress = Progress(next(_numbers), ask.tenant, *prepared.shown_as, self.job, began)
 
     @property
     def prompt_tokens(self) -> int:
@@ -70,12 +76,12 @@ class Generation(Listener):
         self.job.cancelled = True
 
     def prefilled(self, done: int, total: int) -> None:
-        now = time.monotonic()
+        now, self.progress.prefilled = time.monotonic(), done
         if done == total:
-            self._first_token = now
+            self.progress.first_token = now
         elif now - self._logged >= _PROGRESS_SECONDS:
             self._logged = now
-            log.info("request %d: prefill at %d of %d tokens", self._number, done, total)
+            log.info("request %d: prefill at %d of %d tokens", self.progress.number, done, total)
 
     def masks(self, draft: Sequence[int]) -> Sequence[bytes]:
         return self._prepared.constraint.masks(draft) if self._prepared.constraint else ()
@@ -104,7 +110,11 @@ class Generation(Listener):
         if self._failure or finish in (Finish.CANCELLED, Finish.FAILED):
             what = "failed in the engine" if finish is Finish.FAILED else "was cancelled"
             what = "failed" if self._failure else what
-            log.info("request %d %s after %d tokens", self._number, what, len(self.job.reply))
+            log.info(
+                "request %d %s after %d tokens", self.progress.number, what, len(self.job.reply)
+            )
+            cancelled = finish is Finish.CANCELLED
+            self._service.monitor.end(self.progress, "cancelled" if cancelled else "failed")
             self._send(
                 Failed(self._failure or f"the request {what}; the server's log has the cause")
             )
@@ -163,16 +173,18 @@ class Generation(Listener):
             self._prepared.plan, self._plan, self.job, service.worker.epoch
         )
         log.info(
-            "request %d: %s, cached %d, prefilled %d, first token %.2f s, %d tokens at %.1f/s%s",
-            self._number,
+            "request %d: %s, cached %d%s, prefilled %d, first token %.2f s, %d tokens at %.1f/s%s",
+            self.progress.number,
             reuse.match,
             reuse.cached,
+            f" ({reuse.restored} from disk)" if reuse.restored else "",
             reuse.prefilled,
-            self._first_token - self._began,
+            self.progress.wait,
             sampled,
-            (sampled - 1) / max(time.monotonic() - self._first_token, 1e-6),
+            self.progress.speed or 0,
             f" ({reuse.reason})" if reuse.reason else "",
         )
+        service.monitor.end(self.progress, "served", reuse)
         warnings = [*self._ask.warnings, *self._prepared.warnings]
         if self._plan.prompt.slid:
             warnings.append("this context has slid, so its state is approximate")

@@ -26,7 +26,7 @@ def launch(flags: Namespace) -> None:
         raise StartupError(
             f"{flags.agent} is not on PATH: install it with `npm install -g {package}`"
         )
-    setup = configure(Remote.at(flags.url))
+    setup = configure(Remote.at(flags.url, flags.api_key))
     environment = {k: v for k, v in {**os.environ, **setup.environment}.items() if v is not None}
     os.execve(program, [flags.agent, *setup.arguments, *flags.arguments], environment)
 
@@ -40,7 +40,7 @@ def _claude(remote: Remote) -> Setup:
     tiers = [f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("OPUS", "SONNET", "HAIKU")]
     variables = {
         "ANTHROPIC_BASE_URL": remote.url,
-        "ANTHROPIC_AUTH_TOKEN": "twinkv",
+        "ANTHROPIC_AUTH_TOKEN": remote.key or "twinkv",
         **dict.fromkeys(["ANTHROPIC_MODEL", "CLAUDE_CODE_SUBAGENT_MODEL", *tiers], remote.model),
         **dict.fromkeys(
             [f"CLAUDE_CODE_USE_{cloud}" for cloud in ("BEDROCK", "VERTEX", "FOUNDRY")], "0"
@@ -52,8 +52,10 @@ def _claude(remote: Remote) -> Setup:
         "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(_PATIENCE_MS),
     }
     # The `env` of the user's settings would win over the environment, but not over this flag.
+    # A real key stays out of it, since other users can read a command line.
+    public = {k: v for k, v in variables.items() if not (remote.key and k.endswith("AUTH_TOKEN"))}
     return Setup(
-        ["--settings", json.dumps({"env": variables})], {**variables, "ANTHROPIC_API_KEY": None}
+        ["--settings", json.dumps({"env": public})], {**variables, "ANTHROPIC_API_KEY": None}
     )
 
 
@@ -67,8 +69,12 @@ def _codex(remote: Remote) -> Setup:
         "model_context_window": remote.ctx,
         "model_auto_compact_token_limit": remote.ctx - _reply_limit(remote),
     }
+    if remote.key:
+        settings["model_providers.twinkv.env_key"] = "TWINKV_API_KEY"
     pairs = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items())
-    return Setup([word for pair in pairs for word in ("-c", pair)], {})
+    return Setup(
+        [word for pair in pairs for word in ("-c", pair)], {"TWINKV_API_KEY": remote.key or None}
+    )
 
 
 def _opencode(variable: str, remote: Remote) -> Setup:
@@ -81,7 +87,11 @@ def _opencode(variable: str, remote: Remote) -> Setup:
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "name": "twinkv",
-        "options": {"baseURL": f"{remote.url}/v1", "apiKey": "twinkv", "timeout": False},
+        "options": {
+            "baseURL": f"{remote.url}/v1",
+            "apiKey": remote.key or "twinkv",
+            "timeout": False,
+        },
         "models": {remote.model: model},
     }
     name = f"twinkv/{remote.model}"

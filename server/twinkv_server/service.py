@@ -10,16 +10,22 @@ from twinkv_common.errors import RequestError
 from twinkv_common.plan import Plan
 from twinkv_common.planner import Planner
 from twinkv_common.sizing import Limits
+from twinkv_common.visible import conversation_key
 
 from .backends import Backend
+from .disk.folder import Folder
 from .events import Ask
+from .limits import check_counts, check_length
 from .model import Model
+from .monitor import Monitor
 from .repair import pair_results
 from .replies.dialects import Hermes
 from .replies.grammar import Constraint
 from .replies.parser import Syntax
 from .template import ChatTemplate
 from .worker import UnavailableError, Worker
+
+_TITLE = 100  # characters
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Prepared:
     syntax: Syntax = field(default_factory=Syntax)
     constraint: Constraint | None = None
     warnings: tuple[str, ...] = ()
+    shown_as: tuple[str, str] = ("", "Bare prompts")  # the conversation's key and title
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,29 @@ class Service:
     worker: Worker
     thinking: bool | None = None  # for the requests that do not say; None leaves it to the template
 
+    max_queue: int = 256
+    folder: Folder | None = None
+    monitor: Monitor = field(default_factory=Monitor)
     _foresight: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+
+    def __post_init__(self) -> None:
+        gauge, folder = self.monitor.gauge, self.folder
+        gauge("healthy", "1 while a request would be served", lambda: self.worker.healthy)
+        gauge("engine_failures", "Each empties the cache", lambda: self.worker.epoch)
+        gauge("cache_used_bytes", "KV and checkpoints", lambda: self.worker.used_bytes)
+        gauge("cache_budget_bytes", "The most for them", lambda: self.limits.cache_bytes)
+        gauge("peak_memory_bytes", "The GPU's, else the process's", self.backend.peak_bytes)
+        gauge("disk_saving", "1 while states are saved", lambda: bool(folder and folder.saving))
+        gauge("disk_used_bytes", "By all models", lambda: folder.used if folder else 0)
+        gauge("disk_written_bytes", "Since the start", lambda: folder.written if folder else 0)
+
+    def stop(self) -> None:
+        """Returns when every state has been saved."""
+        if self.folder:
+            self.folder.lift_rate()
+        self.worker.stop()
+        if self.folder:
+            self.folder.close()
 
     def facts(self) -> dict[str, Any]:
         spec, limits = self.model.spec, self.limits
@@ -70,15 +99,22 @@ class Service:
         """Slow for a long prompt, so it runs on neither the event loop nor the device thread."""
         model = self.model
         self._check_ids(list(ask.sampling.get("logit_bias", ())), "logit_bias")
+        is_chat = isinstance(ask.prompt, Conversation)
+        if not isinstance(ask.prompt, list) and not (
+            is_chat and (ask.may_cut or self.planner.shifts)
+        ):
+            check_length(ask.prompt, model.tokenizer.count, self.limits.ctx)
         if isinstance(ask.prompt, Conversation):
+            check_counts(ask.prompt)
             if not model.template:
                 raise RequestError("this model has no chat template: serve it with --chat-template")
             return self._prepare_chat(ask, ask.prompt, model.template)
         if isinstance(ask.prompt, list):
             self._check_ids(ask.prompt, "prompt")
-            return Prepared(self.planner.plan_text(ask.prompt))
+            return Prepared(self.planner.plan_text(ask.prompt, ask.tenant))
         prefix, tokens = model.tokenizer.vocabulary.prefix, model.tokenizer.encode(ask.prompt)
-        return Prepared(self.planner.plan_text(tokens if tokens[:1] == prefix else prefix + tokens))
+        tokens = tokens if tokens[:1] == prefix else prefix + tokens
+        return Prepared(self.planner.plan_text(tokens, ask.tenant))
 
     def _prepare_chat(
         self, ask: Ask, conversation: Conversation, template: ChatTemplate
@@ -102,7 +138,7 @@ class Service:
         options |= conversation.template_options
         messages = pair_results(conversation.messages)
         plan = self.planner.plan_chat(
-            replace(conversation, messages=messages, template_options=options),
+            replace(conversation, messages=messages, template_options=options, tenant=ask.tenant),
             template,
             ask.max_tokens,
             ask.may_cut,
@@ -123,7 +159,18 @@ class Service:
                 " described in the system text, in the Hermes dialect"
             )
         constraint = self.model.grammars.constraint(ask, syntax, may_think)
-        return Prepared(plan, syntax, constraint, tuple(warnings))
+        return Prepared(plan, syntax, constraint, tuple(warnings), self._shown_as(plan))
+
+    def _shown_as(self, plan: Plan) -> tuple[str, str]:
+        assert plan.chat
+        conversation = plan.chat.conversation
+        said = (
+            self.planner.scanner.split(m.text).visible
+            for m in conversation.messages
+            if m.role == "user"
+        )
+        title = " ".join(next(filter(None, said), "Untitled")[:_TITLE].split())
+        return conversation_key(conversation, plan.chat.links).hex(), title
 
     def _check_ids(self, tokens: list[int], field: str) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.model.spec.vocab:

@@ -15,7 +15,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def chat(flags: Namespace) -> None:
-    remote = Remote.at(flags.url)
+    remote = Remote.at(flags.url, flags.api_key)
     with suppress(ImportError):
         import readline  # noqa: F401 - gives `input` line editing and history
     _show(f"{remote.model}, context {remote.ctx}. /clear starts over, Ctrl-D leaves.\n", dim=True)

@@ -45,6 +45,10 @@ class Tokenizer:
             tokens += self._encode_stretch(control, stretch)
         return tokens
 
+    def count(self, text: str) -> int:
+        """Of plain text, which is not remembered."""
+        return len(self.vocabulary.encode("", text))
+
     def encode_fragment(self, text: str) -> list[int]:
         """Tokens that spell exactly this text, to follow other tokens."""
         tokens = self._stretch("", text)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from twinkv_common.archive import Archive
 from twinkv_common.engine import Engine
 from twinkv_common.job import Job
 from twinkv_common.scheduler import Scheduler
@@ -13,18 +14,26 @@ from twinkv_common.sizing import Limits
 
 log = logging.getLogger("twinkv")
 
+# An agent's next turn usually comes sooner, and makes a save needless.
+_SAVE_AFTER_SECONDS = 1.0
+_RETRY_SECONDS = 60.0  # for what the write rate held back
+
 
 class UnavailableError(Exception):
     """The engine is gone, or the server is stopping."""
 
 
 class Worker:
-    def __init__(self, make_engine: Callable[[], Engine], limits: Limits) -> None:
+    def __init__(
+        self, make_engine: Callable[[], Engine], limits: Limits, archive: Archive | None = None
+    ) -> None:
         """Returns once the engine is ready. It is made on the thread, as MLX requires."""
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._last: Callable[[], None] | None = None
+        self._archive = archive
         self.healthy = True
+        self.used_bytes = 0
         ready: Future[Scheduler] = Future()
         self._thread = threading.Thread(
             target=self._run, args=(make_engine, limits, ready), daemon=True
@@ -52,21 +61,27 @@ class Worker:
         self, make_engine: Callable[[], Engine], limits: Limits, ready: Future[Scheduler]
     ) -> None:
         try:
-            scheduler = Scheduler(make_engine(), limits)
+            scheduler = Scheduler(engine := make_engine(), limits, self._archive)
         except BaseException as error:
             ready.set_exception(error)
             return
         ready.set_result(scheduler)
         try:
-            while self._receive(scheduler):
+            while True:
                 try:
+                    if not self._receive(scheduler):
+                        break
                     scheduler.tick()
+                    self.used_bytes = engine.used_bytes()
                 except Exception:
                     log.exception("the engine failed; its cached states are discarded")
                 else:
                     continue
                 # Outside the handler, whose traceback keeps the engine's old arrays alive.
                 scheduler.recover()
+            scheduler.wind_down()
+            for _ in scheduler.saving():
+                pass
             if self._last:
                 self._last()
         except Exception:
@@ -81,8 +96,17 @@ class Worker:
 
     def _receive(self, scheduler: Scheduler) -> bool:
         """Hand over new jobs, waiting for one if idle. False once asked to stop."""
+        patience = _SAVE_AFTER_SECONDS
         while not scheduler.busy or not self._inbox.empty():
-            if (job := self._inbox.get()) is None:
+            try:
+                job = self._inbox.get(timeout=patience)
+            except queue.Empty:
+                for _ in scheduler.saving():
+                    if not self._inbox.empty():
+                        break
+                patience = _RETRY_SECONDS
+                continue
+            if job is None:
                 return False
             scheduler.submit(job)
         return True

@@ -1,11 +1,15 @@
 """The whole core over the fake engine, with a toy template that has one token per character."""
 
+import threading
+
 from tests.fake_engine import DeviceLostError, FakeEngine, digest, fake_limits
 from twinkv_common.conversation import Conversation, Message
 from twinkv_common.engine import Sampling
 from twinkv_common.job import Finish, Job, Listener
 from twinkv_common.planner import Planner
 from twinkv_common.scheduler import Scheduler
+from twinkv_server.disk.records import Records
+from twinkv_server.disk.states import States
 
 OPEN, CLOSE = 1, 2
 REMINDER = "\n<system-reminder>plan first</system-reminder>"
@@ -82,7 +86,14 @@ class Turn(Listener):
 
 class Core:
     def __init__(
-        self, recurrent, history="live", engine=FakeEngine, reply_length=6, shift="off", **limits
+        self,
+        recurrent,
+        history="live",
+        engine=FakeEngine,
+        reply_length=6,
+        shift="off",
+        folder=None,
+        **limits,
     ):
         self.pauses = True  # whether the server gets time for idle work
         self.limits = fake_limits(recurrent, **limits)
@@ -90,8 +101,15 @@ class Core:
             self.limits,
             lambda state, lane: CLOSE if lane.drawn == reply_length else 97 + state % 26,
         )
-        self.scheduler = Scheduler(self.engine, self.limits)
-        self.planner = Planner(self.limits, history, shift=shift)
+        self.folder = folder
+        self.scheduler = Scheduler(self.engine, self.limits, folder and States(folder, 8, 8))
+        self.planner = Planner(self.limits, history, shift=shift, store=folder and Records(folder))
+
+    def save(self):
+        list(self.scheduler.saving())
+        written = threading.Event()
+        self.folder.later(written.set)
+        assert written.wait(30)
 
     def submit(self, *messages, max_tokens=1000, stop_after=None, **owner):
         turn = Turn(self, Conversation(messages, **owner), max_tokens, stop_after)

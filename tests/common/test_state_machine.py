@@ -2,7 +2,9 @@
 
 import re
 import sys
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -20,6 +22,7 @@ from tests.common.harness import CLOSE, OPEN, Core, ToyTemplate, decode, system,
 from tests.fake_engine import FakeEngine, digest
 from twinkv_common.errors import ContextOverflowError
 from twinkv_common.job import Finish
+from twinkv_server.disk.folder import Folder
 
 SPAN = re.compile(r"\n?<system-reminder>(.*?)</system-reminder>")
 OWNERS = [("", ""), ("", "chat-2"), ("other", "")]
@@ -49,9 +52,13 @@ class Machine(RuleBasedStateMachine):
         ctx=st.sampled_from([200, 400]),
         draft=st.sampled_from([0, 3]),
         drafts_from_head=st.booleans(),
+        on_disk=st.booleans(),
         deterministic=st.sampled_from([False, False, False, True]),
     )
-    def begin(self, **options):
+    def begin(self, on_disk, **options):
+        if on_disk:
+            self.scratch = tempfile.TemporaryDirectory()
+            options["folder"] = Folder(Path(self.scratch.name), "test", {}, 1 << 30, 1 << 30)
         if options["shift"] == "slide" and (options["recurrent"] or options["deterministic"]):
             options["shift"] = "rebuild"
         self.core = Core(engine=self.engine, **options)
@@ -103,6 +110,19 @@ class Machine(RuleBasedStateMachine):
         for _ in range(ticks):
             self.core.tick()
 
+    @precondition(lambda self: self.core.folder and self.core.engine.fail_in is None)
+    @rule(
+        then=st.sampled_from(["go on", "forget", "forget", "lose a file"]), pick=st.integers(0, 99)
+    )
+    def save(self, then, pick):
+        self.core.save()
+        if then != "go on":
+            list(self.core.scheduler.tree.evictions())
+        if then == "lose a file" and (
+            paths := sorted(self.core.folder.path.glob("*/*.safetensors"))
+        ):
+            paths[pick % len(paths)].write_bytes(b"gone")
+
     @precondition(lambda self: self.core.scheduler.busy)
     @rule(pick=st.integers(0, 5))
     def cancel(self, pick):
@@ -145,6 +165,9 @@ class Machine(RuleBasedStateMachine):
         assert self.core.scheduler.epoch or Finish.FAILED not in {t.finish for t in self.turns}
         list(self.core.scheduler.tree.evictions())
         assert self.core.engine.used_bytes() == 0
+        if self.core.folder:
+            self.core.folder.close()
+            self.scratch.cleanup()
 
 
 def test_no_state_is_ever_wrong_and_no_bytes_leak():
@@ -153,9 +176,9 @@ def test_no_state_is_ever_wrong_and_no_bytes_leak():
 
 def test_the_machine_catches_a_broken_restore():
     class KeepsTheLanesState(FakeEngine):
-        def restore(self, lane, checkpoint):
+        def resumed(self, lane, checkpoint):
             stale = checkpoint is not None and lane in self.lanes
-            return self.lanes[lane].recurrent if stale else super().restore(lane, checkpoint)
+            return self.lanes[lane].recurrent if stale else super().resumed(lane, checkpoint)
 
     class Broken(Machine):
         engine = KeepsTheLanesState

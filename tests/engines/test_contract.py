@@ -129,3 +129,23 @@ def test_a_hint_of_the_next_step_changes_nothing_even_if_wrong(backend, name, th
     [[third]] = engine.step([Row(0, [second.token], True)])
     same(second.logits, cold(engine, [*tokens, 5, following]))
     same(third.logits, cold(engine, [*tokens, 5, following, second.token]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_export_resumes_on_the_other_engine(backend, name, dtype):
+    (source, limits), (target, _) = (
+        load_engine(one, source_of(name), dtype)
+        for one in sorted(BACKENDS, key=lambda b: b != backend)
+    )
+    sequence, saved = computed(source, limits, text(300, 0), capacity=320)
+    target.start(2, opened := target.open(None, 0, 320), None, RAW, [], [])
+    for given, used in [(range(256), range(70)), (range(50, 300), range(20, 250))]:
+        target.restore(2, arrays := source.export(sequence, given), used)
+    np.testing.assert_array_equal(
+        target.export(opened, range(70, 300))["kv"], arrays["kv"][:, :, 20:]
+    )
+    if limits.recurrent:
+        target.restore(2, arrays := source.export(saved, range(0)), range(0))
+        np.testing.assert_equal(target.export(target.checkpoint(2), range(0)), arrays)
+    if dtype == "float32":
+        same(feed(target, 2, text(9, 1)), feed(source, 0, text(9, 1)))

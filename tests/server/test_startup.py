@@ -140,3 +140,24 @@ def test_a_chat_template_of_ones_own(tmp_path, encoding):
     with scripted("--chat-template", path) as server:
         server.chat(user("Hi"))
         assert server.context() == "éHi\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "said"), [([], 0, "fits: "), (["--cache-memory", "9TiB"], 1, "is free")]
+)
+def test_doctor_says_whether_a_model_fits(flags, code, said, capsys, monkeypatch):
+    monkeypatch.setenv("TWINKV_CACHE_DIR", str(CACHE_DIR))
+    with pytest.raises(SystemExit) as stop:
+        main(["doctor", str(HYBRID), *flags])
+    out = capsys.readouterr().out
+    assert stop.value.code == code and out.count(said) == 2 and "\nmlx " in out
+
+
+def test_doctor_says_what_to_install():
+    script = (
+        "import sys; sys.modules['jax'] = sys.modules['mlx'] = None; import twinkv_server.__main__"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", script, "doctor"], capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 1 and "'.[jax]'" in result.stdout and "'.[mlx]'" in result.stdout

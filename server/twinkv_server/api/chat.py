@@ -20,6 +20,7 @@ from ..events import (
     Reasoning,
     Text,
 )
+from ..limits import MAX_MESSAGES
 from .choices import ChoiceWriter, Settings, token_text
 from .content import (
     Arguments,
@@ -83,7 +84,7 @@ class _Format(Shape):
 
 
 class _Request(Settings):
-    messages: list[_Message] = Field(min_length=1)
+    messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=MAX_ALTERNATIVES)

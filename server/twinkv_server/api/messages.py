@@ -11,6 +11,7 @@ from twinkv_common.conversation import Conversation, Message, ToolCall
 from twinkv_common.errors import RequestError
 
 from ..events import Ask, CallPolicy, Effort, Format
+from ..limits import MAX_MESSAGES
 from .content import (
     Part,
     Parts,
@@ -86,7 +87,7 @@ class _Diagnostics(Shape):
 
 
 class _Request(SamplingFields):
-    messages: list[_Message] = Field(min_length=1)
+    messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: Parts = Field([])
     max_tokens: int | None = Field(None, ge=1)
     stop_sequences: Stops = Field([])

@@ -20,6 +20,12 @@ _STOP_REASONS: dict[Ending, str] = {
     "max_tokens": "max_tokens",
     "context_full": "model_context_window_exceeded",
 }
+_REFUSALS = {
+    401: "authentication_error",
+    403: "permission_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -38,7 +44,9 @@ def error_body(error: Exception) -> Json:
     message = str(error)
     if isinstance(error, ContextOverflowError):  # agents recognise this wording, and compact
         message = f"prompt is too long: {error.tokens} tokens > {error.limit - 1} maximum"
-    kind = "invalid_request_error" if isinstance(error, RequestError) else "api_error"
+    kind = "api_error"
+    if isinstance(error, RequestError):
+        kind = _REFUSALS.get(error.status, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 

@@ -39,5 +39,6 @@ def error_body(error: Exception, prompt_field: str = "messages") -> Json:
     elif isinstance(error, RequestError):
         param = prompt_field if error.field == "messages" else error.field
         code = "previous_response_not_found" if param == "previous_response_id" else None
+        code = {401: "invalid_api_key", 429: "rate_limit_exceeded"}.get(error.status, code)
     kind = "invalid_request_error" if isinstance(error, RequestError) else "server_error"
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}

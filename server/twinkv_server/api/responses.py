@@ -12,6 +12,7 @@ from twinkv_common.conversation import Conversation, Message, ToolCall
 from twinkv_common.errors import RequestError
 
 from ..events import Ask, CallPolicy, Effort
+from ..limits import MAX_MESSAGES
 from .content import (
     Arguments,
     Parts,
@@ -95,7 +96,7 @@ class _CacheOptions(Shape):
 
 class _Request(SamplingFields):
     input: Annotated[list[Json], or_string(lambda text: {"role": "user", "content": text})] = Field(
-        []
+        [], max_length=MAX_MESSAGES
     )
     instructions: str | None = None
     previous_response_id: str | None = None

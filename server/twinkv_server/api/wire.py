@@ -11,6 +11,7 @@ from twinkv_common.errors import RequestError
 
 from ..events import Ask, Delta, Done
 from ..json_input import repaired
+from ..limits import MAX_DEPTH, check_values
 
 Json = dict[str, Any]
 
@@ -47,9 +48,12 @@ class Exchange:
 
 
 def decode(shape: type[S], body: bytes) -> S:
+    check_values(body)
     try:
         data = json.loads(body)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise RequestError(f"the body nests more than {MAX_DEPTH} levels deep") from None
+    except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(data, dict):
         raise RequestError("the body must be a JSON object")

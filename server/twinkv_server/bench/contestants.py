@@ -79,7 +79,7 @@ def enter(
     flags: Namespace, files: ModelFiles | None, ctx: int, stack: ExitStack
 ) -> list[Contestant]:
     """Start them one by one. Only a peer may fail to start."""
-    entered = [Contestant(url, Remote.at(url, any_server=True)) for url in flags.url]
+    entered = [Contestant(url, Remote.at(url, flags.api_key, any_server=True)) for url in flags.url]
     for number, options in enumerate(flags.twinkv):
         assert files
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="twinkv-bench-")))

@@ -31,7 +31,7 @@ def compare(flags: Namespace) -> None:
         tempfile.TemporaryFile(dir=flags.html.parent).close()  # so that a bad path fails at once
     with ExitStack() as stack:
         urls = flags.url or [_start(flags, backend, stack) for backend in ("jax", "mlx")]
-        sides = [Remote.at(url) for url in urls]
+        sides = [Remote.at(url, flags.api_key) for url in urls]
         if flags.url:  # what either has cached from earlier runs must not count
             tag = f"(Run {secrets.randbelow(10**6):06}.) "
             conversations = [[tag + first, *rest] for first, *rest in conversations]
@@ -40,7 +40,7 @@ def compare(flags: Namespace) -> None:
             turns = [t for prompts in conversations for t in converse(sides, prompts, flags.tokens)]
         except ReplyError as error:
             raise StartupError(f"a request failed: {error}") from error
-        facts = [{"model": side.model, **Remote.at(side.url).facts} for side in sides]
+        facts = [{"model": side.model, **Remote.at(side.url, side.key).facts} for side in sides]
     comparison = Comparison.of(facts, turns)
     print(json.dumps(asdict(comparison), indent=1) if flags.json else text(comparison))
     with writing(flags.html):
@@ -53,6 +53,7 @@ def _start(flags: Namespace, backend: str, stack: ExitStack) -> str:
     print(f"starting {backend}", file=sys.stderr)
     command = [*SERVE, files.source, "--backend", backend, "--dtype", flags.dtype or "auto"]
     command += ["--ctx", str(min(flags.ctx, files.spec.max_positions)), "--parallel", "1"]
+    command += ["--disk-cache", "off"]  # or one side would resume the other's states
     command += ["--speculate", "off", *(["--quantize", flags.quantize] if flags.quantize else [])]
     child = Child(command)
     stack.callback(child.stop)

@@ -16,7 +16,9 @@ from twinkv_common.sizing import size_for
 
 from ..backends import Backend, select_backend
 from ..client import Remote, ReplyError
-from ..serve import cache_dir, choose_drafts, find_model, in_background, open_service
+from ..paths import cache_dir
+from ..serve import in_background
+from ..startup import choose_drafts, find_model, open_service
 from .audit import Audit
 from .dialogue import Dialogue, Outcome
 from .texts import Texts
@@ -123,6 +125,8 @@ class Probe:
             "history": "live",
             "transient_tag": [],
             "thinking": "off",
+            "disk_cache": 0,
+            "max_queue": 2,
         }
         backend = replace(self._backend, load=load) if audit else self._backend
         service = open_service(Namespace(**vars(self._flags) | chosen), backend)
