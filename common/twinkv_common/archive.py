@@ -42,8 +42,8 @@ class Shelf(Protocol):
 
     def write(self, piece: Piece, arrays: Arrays) -> None: ...
 
-    def keep(self, pieces: list[Piece]) -> None:
-        """Mark these as just used, and drop the other checkpoints of kind `state`."""
+    def keep(self, pieces: list[Piece], alone: bool) -> None:
+        """Mark these as just used. If `alone`, drop the other checkpoints of kind `state`."""
 
 
 class Archive(Protocol):
@@ -97,7 +97,7 @@ def save(engine: Engine, archive: Archive, space: str, node: Node, urgent: bool)
                 shelf.write(piece, engine.export(handle, range(piece.start, piece.end)))
                 wanted.append(piece)
                 yield
-    shelf.keep(wanted)
+    shelf.keep(wanted, node.final)
     node.unsaved = False
 
 

@@ -164,8 +164,8 @@ class Scheduler:
             job.idle and not prompt.lasting and _GUESS_SHARE * needed > self._limits.cache_tokens
         )
         evict &= not humble
-        # Before the lease, whose evictions may need room in the archive.
-        reading, end = self._find_saved(prompt, tokens, match.resumable)
+        # Before any evictions, which may need room in the archive.
+        reading, end = self._find_saved(prompt, tokens, match.resumable) if evict else (None, 0)
         lease = self.tree.lease(prompt.space, tokens[: match.resumable], capacity, evict)
         if not lease:
             if reading:
@@ -176,6 +176,8 @@ class Scheduler:
                 raise CacheFullError(f"an empty cache has no room for {capacity} tokens")
             return False
         lease.humble = humble
+        if not evict:
+            reading, end = self._find_saved(prompt, tokens, match.resumable)
         lane = min(set(range(self._limits.lanes)) - {run.lane for run in self._running})
         saved = lease.node.checkpoint.handle if lease.node.checkpoint else None
         self._engine.start(lane, lease.sequence, saved, job.sampling, prompt.tokens, job.reply)
@@ -194,8 +196,9 @@ class Scheduler:
         limit = self._reusable(len(tokens) - 1)
         if self._archive and not prompt.slid and limit > at:
             shelf = self._archive.shelf(prompt.space, tokens)
-            if pieces := saved_pieces(shelf, at, limit, self._limits.recurrent):
-                return shelf.read(pieces), pieces[-1].end
+            pieces = saved_pieces(shelf, at, limit, self._limits.recurrent)
+            if pieces and (end := self._reusable(pieces[-1].end)) > at:
+                return shelf.read([p for p in pieces if p.start < end or p.kind != "kv"]), end
         return None, at
 
     def _restore(self, run: _Run, wait: bool) -> None:
@@ -215,8 +218,8 @@ class Scheduler:
         )
         if self._limits.recurrent and piece.kind == "kv":
             return  # of no use until the checkpoint has come
-        run.job.restored += piece.end - run.position
-        run.position = piece.end
+        run.job.restored += run.restored - run.position
+        run.position = run.restored
         self.tree.advance(run.lease, run.tokens[: run.position])
         if self._limits.recurrent:
             mark = Mark.SHARED if piece.kind == "shared" else Mark.REPLY
@@ -360,9 +363,10 @@ class Scheduler:
     def _finish(self, run: _Run, finish: Finish) -> None:
         kept = run.job.listener.finished(finish)  # if this raises, `recover` fails the job
         self._running.remove(run)
-        self._park(run, min(run.position, len(run.job.prompt.tokens) + kept))
+        whole = finish not in (Finish.CANCELLED, Finish.FAILED)
+        self._park(run, min(run.position, len(run.job.prompt.tokens) + kept), whole)
 
-    def _park(self, run: _Run, length: int) -> None:
+    def _park(self, run: _Run, length: int, whole: bool = False) -> None:
         """Leave the first `length` tokens of a run in the cache."""
         if run.reading:
             run.reading.close()
@@ -373,9 +377,10 @@ class Scheduler:
             self._engine.trim(run.lease.sequence, run.position)
             self.tree.checkpoint(run.lease, run.lane, Mark.REPLY)
         prompt = run.job.prompt
-        # Slid KV is approximate, and idle work is a guess.
-        worth_saving = bool(self._archive) and not prompt.slid and not run.job.idle
-        self.tree.close(run.lease, prompt.lasting, worth_saving)
+        # Slid KV is approximate, a prepared cut may never come, and a retry lacks a cut-off reply.
+        is_saved = self._archive and not prompt.slid and not (run.job.idle and prompt.lasting)
+        up_to = length if whole else len(prompt.tokens) - 1
+        self.tree.close(run.lease, prompt.lasting, up_to if is_saved else 0, whole)
 
 
 def _resumes(job: Job, match: Match) -> None:

@@ -50,6 +50,7 @@ class Node:
     used: int = 0
     lasting: bool = False  # on the path of more than a short one-off request
     unsaved: bool = False  # a request ended here, and the archive has yet to get its state
+    final: bool = False  # and its reply was whole, so the states before it are of no more use
 
     def lineage(self) -> Iterator["Node"]:
         node: Node | None = self
@@ -184,14 +185,15 @@ class PrefixTree:
         if handle is not None:
             node.checkpoint = Checkpoint(handle, mark, next(self._clock), milestone)
 
-    def close(self, lease: Lease, lasting: bool, save: bool) -> None:
+    def close(self, lease: Lease, lasting: bool, save_up_to: int, final: bool) -> None:
         """End a lease, leaving what it published in the cache."""
         self._touch(lease.node, lasting)
         lease.node.leases.remove(lease)
-        resumable = [n for n in lease.node.lineage() if n.checkpoint or not self._recurrent]
-        if save and resumable and resumable[0].parent:
-            for node in resumable:  # a conversation's older states are not worth the writes
-                node.unsaved = node is resumable[0]
+        resumable = (n for n in lease.node.lineage() if n.checkpoint or not self._recurrent)
+        if newest := next((n for n in resumable if 0 < n.end <= save_up_to), None):
+            for node in newest.lineage() if final else ():
+                node.unsaved = False
+            newest.unsaved, newest.final = True, final
         self._bequeath(lease.sequence, lease.node)
 
     def unsaved(self) -> list[tuple[str, Node]]:

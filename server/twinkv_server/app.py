@@ -49,8 +49,8 @@ def create_app(service: Service) -> Starlette:
 
     async def count_tokens(request: Request) -> Response:
         try:
-            body = await read_body(request)
             with endpoint.place_in_queue():
+                body = await read_body(request)
                 tokens = await asyncio.to_thread(count, request.scope["tenant"], body)
             return JSONResponse({"input_tokens": tokens})
         except (RequestError, ClientDisconnect) as error:

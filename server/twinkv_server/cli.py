@@ -13,7 +13,7 @@ from typing import Any
 
 from twinkv_common.errors import StartupError
 
-from .flags import Join, On, Parser, integer, keys, matching, size, size_or_off, switch
+from .flags import Join, JoinKeys, On, Parser, integer, keys, matching, size, size_or_off, switch
 from .launch import AGENTS
 
 # Imported only when run, since some are slow to import.
@@ -27,7 +27,6 @@ _COMMANDS = {
     "cache": ".disk.command",
     "doctor": ".doctor",
 }
-_QUOTA = "20GiB"
 _URL = matching(r"https?://\S+", "a URL, such as http://127.0.0.1:8000")
 
 
@@ -89,14 +88,19 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
 
     saved = commands.add_parser("cache", help="list, prune or clear the disk cache")
     saved.add_argument("action", nargs="?", choices=["list", "prune", "clear"], default="list")
-    saved.flag("--disk-cache", size_or_off, _QUOTA, "prune down to this", metavar="SIZE")
-    text = "also prune what has been unused so long"
+    saved.add_argument("--disk-cache", type=size, metavar="SIZE", help="prune down to this")
+    text = "prune what has been unused so long"
     saved.add_argument("--older-than", type=integer(0, 10**4), metavar="DAYS", help=text)
     doctor = commands.add_parser("doctor", help="say what this machine can run, and what it lacks")
     _model_flags(doctor)
     _room_flags(doctor)
 
-    flags = parser.parse_args(arguments)
+    flags, extra = parser.parse_known_args(arguments)
+    if extra:  # only flags are repeated, since a stray word may be a key
+        shown = (
+            word.partition("=")[0] if word.startswith("-") else "a stray word" for word in extra
+        )
+        parser.error(f"unrecognized arguments: {', '.join(shown)}")
     if flags.command == "serve":
         for name in ("transient_tag", "api_key", "allow_origin", "allow_host"):
             setattr(flags, name, given.split(",") if (given := getattr(flags, name)) else [])
@@ -156,9 +160,9 @@ def _serve_flags(serve: Parser) -> None:
     tags = matching(r"[\w:.-]+(,[\w:.-]+)*", "a tag's bare name, such as my-note")
     text = "one more tag whose blocks clients drop; repeatable"
     flag("--transient-tag", tags, None, text, action=Join, metavar="TAG")
-    flag("--disk-cache", size_or_off, _QUOTA, "the quota for saved states, or off", metavar="SIZE")
+    flag("--disk-cache", size_or_off, "20GiB", "the quota for saved states, or off", metavar="SIZE")
     flag("--disk-rate", size, "32GiB", "the most that is saved in an hour", metavar="SIZE")
-    flag("--api-key", keys, None, "a tenant's key; repeatable", action=Join, metavar="KEY")
+    flag("--api-key", keys, None, "a tenant's key; repeatable", action=JoinKeys, metavar="KEY")
     flag("--allow-anonymous", switch, "no", "serve other machines with no key", action=On, nargs=0)
     origin = r"(\*|[a-z-]+://[^\s/,]+)"
     origins = matching(f"{origin}(,{origin})*", "an origin, such as http://localhost:3000")

@@ -58,8 +58,8 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, path = None, scope["path"]
         try:
-            body = await read_body(Request(scope, receive))
             with self.place_in_queue():
+                body = await read_body(Request(scope, receive))
                 exchange = await asyncio.to_thread(self.read, path, scope["tenant"], body)
                 generation = await generate(self._service, exchange.ask)
         except ClientDisconnect:
@@ -99,7 +99,7 @@ async def _whole(generation: Generation, writer: Writer, path: str) -> Response:
     while not isinstance(last := await generation.events.get(), Done | Failed):
         events.append(last)
     if isinstance(last, Failed):
-        return refusal(RuntimeError(last.message), path)
+        return refusal(RuntimeError(last.message), path, last.status)
     return await asyncio.to_thread(lambda: JSONResponse(writer.whole(events, last)))
 
 

@@ -104,6 +104,7 @@ class Done:
 @dataclass(frozen=True)
 class Failed:
     message: str
+    status: int = 500
 
 
 Delta = Scores | Reasoning | Text | CallStart | CallArguments | CallEnd | CallBroken

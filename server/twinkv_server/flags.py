@@ -39,6 +39,17 @@ class Join(argparse.Action):
         setattr(flags, self.dest, value if before is self.default else f"{before},{value}")
 
 
+class JoinKeys(Join):
+    """Split at a comma, a key would become shorter ones that each open the door."""
+
+    def __call__(
+        self, parser: Any, flags: argparse.Namespace, value: Any, name: Any = None
+    ) -> None:
+        if "," in value:
+            parser.error("argument --api-key: a key has no comma; repeat the flag for several")
+        super().__call__(parser, flags, value, name)
+
+
 class On(argparse.Action):
     """A flag with no value, whose variable is still checked."""
 

@@ -21,7 +21,7 @@ from .replies.blocks import Blocks
 from .replies.grammar import ConstraintError
 from .replies.parser import ReplyParser
 from .service import Prepared, Service
-from .worker import UnavailableError
+from .worker import STOPPING, UnavailableError
 
 log = logging.getLogger("twinkv")
 
@@ -110,14 +110,15 @@ class Generation(Listener):
         if self._failure or finish in (Finish.CANCELLED, Finish.FAILED):
             what = "failed in the engine" if finish is Finish.FAILED else "was cancelled"
             what = "failed" if self._failure else what
+            stopping = finish is Finish.FAILED and self._service.worker.stopping
+            what = "was cut off by the shutdown" if stopping else what
             log.info(
                 "request %d %s after %d tokens", self.progress.number, what, len(self.job.reply)
             )
             cancelled = finish is Finish.CANCELLED
             self._service.monitor.end(self.progress, "cancelled" if cancelled else "failed")
-            self._send(
-                Failed(self._failure or f"the request {what}; the server's log has the cause")
-            )
+            message = self._failure or f"the request {what}; the server's log has the cause"
+            self._send(Failed(STOPPING, 503) if stopping else Failed(message))
             return len(self.job.reply)
         self._read(self._detokenizer.flush())
         self._publish(self._parser.end(cut=finish is Finish.LENGTH))

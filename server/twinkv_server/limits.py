@@ -1,5 +1,6 @@
 """The limits on a request. Each is far above what agents send, and is checked before slow work."""
 
+import asyncio
 import json
 from collections.abc import Callable, Iterator
 
@@ -13,18 +14,23 @@ MAX_DEPTH = 100
 MAX_VALUES = 2_000_000
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 2_000
+_UPLOAD_SECONDS = 120
 _SLICE = 1 << 16  # characters
 
 
 async def read_body(request: Request) -> bytes:
     declared, parts, size = request.headers.get("content-length", ""), [], 0
     if not declared.isdecimal() or int(declared) <= MAX_BODY_BYTES:
-        async for part in request.stream():
-            if (size := size + len(part)) > MAX_BODY_BYTES:
-                break
-            parts.append(part)
-        else:
-            return b"".join(parts)
+        try:
+            async with asyncio.timeout(_UPLOAD_SECONDS):  # it holds a place in the queue
+                async for part in request.stream():
+                    if (size := size + len(part)) > MAX_BODY_BYTES:
+                        break
+                    parts.append(part)
+                else:
+                    return b"".join(parts)
+        except TimeoutError:
+            raise RefusedError(f"the body took over {_UPLOAD_SECONDS} s to arrive", 408) from None
     raise RefusedError(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB", 413)
 
 

@@ -2,14 +2,15 @@
 
 import logging
 import os
-import signal
+import resource
 import socket
 import sys
 import threading
 import time
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -34,7 +35,7 @@ def serve(flags: Namespace) -> None:
         access = access_for(flags, is_loopback(listener.getsockname()[0]))
         service = open_service(flags, select_backend(flags.backend, cache_dir()))
         try:
-            _run(guarded(create_app(service), access), listener, began)
+            _run(guarded(create_app(service), access), listener, began, service.stop)
         finally:
             service.stop()
     log.info("stopped")
@@ -51,25 +52,38 @@ def access_for(flags: Namespace, loopback: bool) -> Access:
     )
 
 
-def _run(app: ASGIApp, listener: socket.socket, began: float) -> None:
+class _Draining(uvicorn.Server):
+    """At the deadline, or at a second signal, the requests still running get their API's error."""
+
+    cut_off: Callable[[], None]
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        wait, self.should_exit = 0 if self.should_exit else _DRAIN_SECONDS, True
+        if wait:
+            log.info("stopping: requests have %d s to finish; another Ctrl-C ends them now", wait)
+        timer = threading.Timer(wait, self.cut_off)
+        timer.daemon = True
+        timer.start()
+
+
+def _run(app: ASGIApp, listener: socket.socket, began: float, cut_off: Callable[[], None]) -> None:
     # After each call to the device, its thread waits this long for one that is parsing.
     sys.setswitchinterval(0.001)
-    server = uvicorn.Server(
-        uvicorn.Config(
-            app,
-            log_level="warning",
-            timeout_keep_alive=75,
-            timeout_graceful_shutdown=_DRAIN_SECONDS,
-        )
+    with suppress(ValueError, OSError):  # macOS allows a process 256 files and sockets at first
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 8192), hard))
+    config = uvicorn.Config(
+        app,
+        log_level="warning",
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=_DRAIN_SECONDS + 2,
     )
-    # Uvicorn raises the signal again once it has drained, which would end us before the save.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, server.handle_exit)
+    server = _Draining(config)
+    server.cut_off = cut_off
     host, port = listener.getsockname()[:2]
     address = f"[{host}]" if ":" in host else host
     log.info("ready at http://%s:%d after %.1f s", address, port, time.monotonic() - began)
     server.run([listener])
-    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @contextmanager

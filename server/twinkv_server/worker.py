@@ -14,6 +14,8 @@ from twinkv_common.sizing import Limits
 
 log = logging.getLogger("twinkv")
 
+STOPPING = "the server is stopping; try again"
+
 # An agent's next turn usually comes sooner, and makes a save needless.
 _SAVE_AFTER_SECONDS = 1.0
 _RETRY_SECONDS = 60.0  # for what the write rate held back
@@ -32,7 +34,7 @@ class Worker:
         self._lock = threading.Lock()
         self._last: Callable[[], None] | None = None
         self._archive = archive
-        self.healthy = True
+        self.healthy, self.stopping = True, False
         self.used_bytes = 0
         ready: Future[Scheduler] = Future()
         self._thread = threading.Thread(
@@ -47,13 +49,15 @@ class Worker:
 
     def submit(self, job: Job) -> None:
         with self._lock:
+            if self.stopping:
+                raise UnavailableError(STOPPING)
             if not self.healthy:
                 raise UnavailableError("the engine has stopped; restart the server")
             self._inbox.put(job)
 
     def stop(self, last: Callable[[], None] | None = None) -> None:
         """`last` runs on the device thread, when it has stopped serving."""
-        self._last = last
+        self._last, self.stopping = last, True
         self._inbox.put(None)
         self._thread.join()
 

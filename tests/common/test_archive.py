@@ -166,3 +166,42 @@ def test_a_request_cancelled_while_it_is_restored_changes_nothing(start):
     core.tick()
     turn.job.cancelled = True
     assert core.ask(*request).reuse.prefilled <= NEW_TURN
+
+
+@pytest.mark.parametrize("then", [GO, user("no, this")])
+def test_a_reply_that_was_cut_off_costs_the_conversation_nothing(start, then):
+    request = saved_turn(core := start())
+    turn = core.submit(*request)
+    while len(turn.job.reply) < 3:
+        core.tick()
+    turn.job.cancelled = True
+    core.drain()
+    core.save()
+    assert start().ask(*request[:-1], then).reuse.prefilled <= NEW_TURN + 3
+
+
+def test_with_exact_history_the_expected_transcript_is_saved(start):
+    core, task = start(history="exact"), user("task" + REMINDER)
+    turns = [core.ask(RULES, task).reply, TASK]
+    turns.append(core.ask(RULES, task, *turns).reply)
+    core.save()
+    assert start(history="exact").ask(RULES, user("task"), *turns, GO).reuse.prefilled <= NEW_TURN
+
+
+def test_deterministic_states_come_back_in_whole_chunks(start):
+    saved_turn(start(deterministic=True, chunk=512))
+    assert start(deterministic=True, chunk=512).ask(RULES, user("other " * 90)).reuse.cached == 0
+
+
+def test_running_out_of_descriptors_deletes_nothing_and_saving_goes_on(
+    start, tmp_path, monkeypatch
+):
+    def refuse(*_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    request, before = saved_turn(start()), stored(tmp_path)
+    monkeypatch.setattr(files, "read", refuse)
+    monkeypatch.setattr(files, "write", refuse)
+    (core := start()).ask(*request)
+    core.save()
+    assert core.folder.saving and stored(tmp_path) == before

@@ -99,9 +99,10 @@ def test_other_machines_are_served_only_with_a_key_or_a_flag():
         main(["serve", str(HYBRID), "--host", "0.0.0.0", "--port", "0"])
 
 
-def test_a_bad_key_is_not_repeated(capsys):
+@pytest.mark.parametrize("given", [["open sesame"], ["open,sesame"], ["open", "sesame"]])
+def test_a_bad_key_is_refused_and_not_repeated(given, capsys):
     with pytest.raises(SystemExit):
-        parse(["serve", "--api-key", "open sesame"])
+        parse(["serve", "model", "--api-key", *given])
     assert "sesame" not in capsys.readouterr().err
 
 

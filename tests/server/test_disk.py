@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import openai
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -88,6 +89,17 @@ def test_sigterm_finishes_the_reply_in_flight_and_saves(cache):
     }
     with serving(HYBRID, "--backend", "mlx", *ON) as server:
         assert next_turn(server, [user("Hello."), reply, GO]).twinkv["restored"] > 60
+
+
+def test_a_second_signal_ends_the_requests_with_an_error(cache):
+    with process(cache, HYBRID, "mlx", *ON) as server:
+        stream = server.chat(GO, max_tokens=490, logit_bias={"3": -100}, stream=True)
+        server.process.send_signal(signal.SIGTERM)
+        wait_for(lambda: "stopping" in server.log.read_text())
+        server.process.send_signal(signal.SIGTERM)
+        with pytest.raises(openai.APIError, match="the server is stopping"):
+            list(stream)
+        assert server.process.wait(30) == 0 and "Traceback" not in server.log.read_text()
 
 
 @pytest.mark.parametrize("change", ["nothing", "weights", "template", "tokenizer", "precision"])

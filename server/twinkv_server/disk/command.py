@@ -18,8 +18,11 @@ from . import quota
 def cache(flags: Namespace) -> None:
     root = quota.states_folder(cache_dir())
     entries = quota.scan(root)
-    if flags.action != "prune" and flags.older_than is not None:
-        raise StartupError("--older-than goes with `twinkv cache prune`")
+    is_limited = flags.older_than is not None or flags.disk_cache is not None
+    if is_limited != (flags.action == "prune"):
+        raise StartupError(
+            "`twinkv cache prune` needs --disk-cache or --older-than, and only it takes them"
+        )
     before = sum(entry.size for entry in entries)
     if flags.action == "list":
         for folder in sorted(root.glob("*")):
@@ -33,7 +36,11 @@ def cache(flags: Namespace) -> None:
         if flags.action == "prune":
             days = flags.older_than
             oldest = 0 if days is None else time.time_ns() - days * 86_400 * 10**9
-            left = quota.prune(entries, flags.disk_cache or before, before_ns=oldest)
+            left = quota.prune(
+                entries,
+                before + 1 if flags.disk_cache is None else flags.disk_cache,
+                before_ns=oldest,
+            )
         else:
             left = quota.prune(entries, 0)
             for folder in root.glob("*"):

@@ -43,7 +43,7 @@ class Folder:
         self._pending: dict[Path, tuple[Arrays, Any]] = {}
         self._backlog = 0
         self._pinned: Counter[Path] = Counter()
-        self._lost: set[Path] = set()  # damaged, and not ours to delete
+        self._lost: set[Path] = set()  # unreadable, but not deleted
         self._writer = ThreadPoolExecutor(1, "twinkv-disk")
         self.later(self._prepare, 0)
 
@@ -65,6 +65,9 @@ class Folder:
                 return None
         except Exception as error:  # whatever is in the file, it is only a miss
             log.warning("disk cache: %s is not used (%s)", path, error)
+            if _is_passing(error):
+                self._lost.add(path)
+                return None
         try:
             path.unlink(missing_ok=True)
         except OSError:
@@ -121,6 +124,8 @@ class Folder:
             except FileNotFoundError:
                 log.info("disk cache: a file was not saved, as its folder was being pruned")
             except OSError as error:
+                if _is_passing(error):
+                    return log.warning("disk cache: a file was not saved (%s)", error.strerror)
                 if self.saving:
                     log.warning("saving to %s is now off: %s", self._root, error.strerror)
                 self.saving = False
@@ -154,3 +159,9 @@ class Folder:
         if shutil.disk_usage(self._root).free < size + _LEFT_FREE:
             raise OSError(errno.ENOSPC, "the disk has under 1 GiB free")
         return self.used + size <= self.most
+
+
+def _is_passing(error: Exception) -> bool:
+    """It says nothing of the file or of the disk."""
+    codes = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE)
+    return isinstance(error, MemoryError) or getattr(error, "errno", None) in codes

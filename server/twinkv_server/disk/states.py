@@ -60,10 +60,10 @@ class _Shelf:
     def write(self, piece: Piece, arrays: Arrays) -> None:
         self._folder.write(self._path(piece), arrays, None, self._used_ns(piece))
 
-    def keep(self, pieces: list[Piece]) -> None:
+    def keep(self, pieces: list[Piece], alone: bool) -> None:
         def tidy() -> None:
             self._touch(pieces)
-            if all(self._path(piece).exists() for piece in pieces):
+            if alone and all(self._path(piece).exists() for piece in pieces):
                 for start in range(0, len(self._tokens), EXPORT_TOKENS):
                     for old in self.block(start):
                         if old.kind == "state" and old.end < len(self._tokens):
