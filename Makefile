@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+NVIDIA := $(shell command -v nvidia-smi)
+comma := ,
 
-.PHONY: serve test lint test-slow bench
+.PHONY: serve test lint test-slow test-device bench
 
 serve: .venv/serve.stamp
 	$(BIN)/twinkv serve $(ARGS)
@@ -18,6 +20,9 @@ lint: .venv/dev.stamp
 test-slow: .venv/dev.stamp
 	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
 
+test-device: .venv/dev.stamp
+	@$(BIN)/python -m tests.device_report $(ARGS)
+
 bench: .venv/dev.stamp
 	$(BIN)/python -m bench.overhead
 	$(BIN)/python -m bench.agent_trace
@@ -27,18 +32,20 @@ bench: .venv/dev.stamp
 	$(BIN)/python -m bench.parsers
 	$(BIN)/python -m bench.mask
 	$(BIN)/python -m bench.speculation
+	$(BIN)/python -m bench.routing
+	$(BIN)/python -m bench.cluster_simulation
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "twinkv needs Python 3.11 or later: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv .venv
 
 .venv/serve.stamp: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.$(if $(shell command -v nvidia-smi),[cuda])'
+	$(BIN)/pip install --quiet --editable '.$(if $(NVIDIA),[cuda])'
 	touch $@
 
 # Only trl's chat templates are read, so it comes without torch and the rest.
 .venv/dev.stamp: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet 'pip>=25.1'
-	$(BIN)/pip install --quiet --editable '.[all]' --group dev
+	$(BIN)/pip install --quiet --editable '.[all$(if $(NVIDIA),$(comma)cuda)]' --group dev
 	$(BIN)/pip install --quiet --no-deps trl==1.20.0
 	touch $@

@@ -16,7 +16,8 @@ from tests.models import CACHE_DIR, SMOLLM2
 from twinkv_common.sizing import Device
 from twinkv_server.backends import Backend, select_backend
 from twinkv_server.cli import parse
-from twinkv_server.serve import access_for, in_background
+from twinkv_server.guard import access_for
+from twinkv_server.serve import in_background
 from twinkv_server.service import Service
 from twinkv_server.startup import open_service
 

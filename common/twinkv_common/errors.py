@@ -5,6 +5,10 @@ class StartupError(Exception):
     """The server cannot start. The message is one line with the cause and the fix."""
 
 
+class ArchitectureError(StartupError):
+    """The engines have no code of their own for this model. MLX may still serve it."""
+
+
 class RequestError(Exception):
     """A request is refused before any compute. `field` names the part at fault."""
 

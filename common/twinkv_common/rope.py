@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .errors import StartupError
+from .errors import ArchitectureError
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Rope:
         if kind in ("default", "mrope"):  # on text, the three axes of M-RoPE agree
             return Rope(tuple(plain))
         if kind not in ("linear", "llama3", "yarn"):
-            raise StartupError(
+            raise ArchitectureError(
                 f"the RoPE type {kind!r} is not supported: use linear, llama3 or yarn"
             )
         factor = float(settings["factor"])

@@ -1,9 +1,10 @@
 """How much context and cache a model gets on a device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from .errors import StartupError
+from .sharding import Sharding
 from .spec import ModelSpec
 
 Dtype = Literal["bfloat16", "float32"]
@@ -18,7 +19,8 @@ _MOST_CONTEXTS = 64
 class Device:
     kind: Literal["cpu", "cuda", "metal"]
     name: str
-    free_bytes: int
+    free_bytes: int  # on each
+    count: int | None = None  # None where ranks are processes
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Limits:
     break_even: int = 0  # a draft with fewer accepted tokens makes drafting rest
     deterministic: bool = False
     slides: bool = False  # whether `Engine.slide` will be called
+    degree: int = 1  # of tensor parallelism; the bytes above are each rank's
     archives: bool = False  # the same, of `export` and `restore`
 
     @property
@@ -56,6 +59,7 @@ def size_for(
     speculate: Speculate = "off",
     deterministic: bool = False,
     slides: bool = False,
+    degree: int = 1,
 ) -> Limits:
     """Fill in what the user left open. A lone request of any legal length fits the result."""
     if ctx and ctx > spec.max_positions:
@@ -68,6 +72,23 @@ def size_for(
             "--context-shift slide is unsafe here, as"
             f" {cause if spec.delta else 'it is not deterministic'}: use rebuild"
         )
+    if spec.generic and (slides or degree > 1 or speculate in ("ngram", "mtp")):
+        flag = (
+            "--context-shift slide"
+            if slides
+            else "--tensor-parallel"
+            if degree > 1
+            else "--speculate"
+        )
+        raise StartupError(f"this model runs on mlx-lm's own code, which cannot do {flag}: drop it")
+    spec = Sharding(spec, degree).local
+    if degree > (device.count or degree):
+        hint = f" (JAX_NUM_CPU_DEVICES={degree} makes virtual ones)" * (device.kind == "cpu")
+        raise StartupError(
+            f"--tensor-parallel {degree} needs as many devices, and there are {device.count}{hint}"
+        )
+    if device.kind == "cpu":
+        device = replace(device, free_bytes=device.free_bytes // degree)
     dtype = dtype or _default_dtype(spec, device)
     itemsize = 4 if dtype == "float32" else 2
     per_token, checkpoint = spec.token_bytes(itemsize), spec.checkpoint_bytes(itemsize)
@@ -76,7 +97,7 @@ def size_for(
     if spare < (cache_bytes or 1):
         smaller = [
             f"--quantize {bits} ({show_bytes(size)} of weights)"
-            for bits in (() if spec.quantization else (8, 4))
+            for bits in (() if spec.bits else (8, 4))
             if (size := spec.quantized(bits).weight_bytes(itemsize))
             + lanes * checkpoint
             + (cache_bytes or 0)
@@ -119,12 +140,13 @@ def size_for(
         cache_bytes,
         cache_tokens=cache_bytes // per_token,
         checkpoint_tokens=-(-checkpoint // per_token),
-        draft=(3 if spec.mtp else 7) * speculates(speculate, deterministic),
+        draft=(3 if spec.mtp else 7) * (speculates(speculate, deterministic) and not spec.generic),
         drafts_from_head=spec.mtp,
         # Checking a draft costs a GPU about one step, and a CPU two or three.
         break_even=(2 if device.kind == "cpu" else 1) * (speculate == "auto"),
         deterministic=deterministic,
         slides=slides,
+        degree=degree,
     )
 
 

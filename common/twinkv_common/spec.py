@@ -1,20 +1,25 @@
-"""What a model's `config.json` says, in one form for the three architectures."""
+"""What a model's `config.json` says, in one form for all architectures."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from .errors import StartupError
+from .errors import ArchitectureError, StartupError
 from .quantization import Packing, Quantization
 from .rope import Rope
 
-Architecture = Literal["llama", "qwen3", "qwen3_5"]
+Architecture = Literal["llama", "qwen3", "qwen3_5", "generic"]
 _ARCHITECTURES: dict[str, Architecture] = {
     "llama": "llama",
+    "mistral": "llama",
+    "qwen2": "llama",
     "qwen3": "qwen3",
+    "qwen3_moe": "qwen3",
     "qwen3_5": "qwen3_5",
     "qwen3_5_text": "qwen3_5",
+    "qwen3_5_moe": "qwen3_5",
+    "qwen3_5_moe_text": "qwen3_5",
 }
 
 
@@ -32,11 +37,30 @@ class DeltaNet:
 
 
 @dataclass(frozen=True)
+class Experts:
+    count: int
+    active: int
+    width: int
+    renormalised: bool
+
+
+@dataclass(frozen=True)
+class Generic:
+    """A model that only mlx-lm's own code runs. The MLX engine measures the sizes."""
+
+    refusal: str  # why the engines' own code does not
+    parameters: int = 0
+    bits: int = 0  # if it is stored packed
+    token_values: int = 1
+    state_bytes: int = 0
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     architecture: Architecture
     vocab: int
     width: int
-    mlp_width: int
+    mlp_width: int  # beside experts, that of the shared one, or 0
     recurrent_layers: tuple[bool, ...]  # one entry per layer
     heads: int
     kv_heads: int
@@ -45,21 +69,26 @@ class ModelSpec:
     max_positions: int
     tied: bool
     attention_bias: bool
+    output_bias: bool  # of attention
     mlp_bias: bool
     rope: Rope
     delta: DeltaNet | None
+    experts: Experts | None = None
+    generic: Generic | None = None
     quantization: Quantization | None = None
     mtp: bool = False  # whether the MTP head is loaded: one more attention layer, and one vector
 
     @staticmethod
     def from_config(config: Mapping[str, Any]) -> "ModelSpec":
         kind = config.get("model_type")
-        if not isinstance(kind, str) or kind not in _ARCHITECTURES:
-            raise StartupError(
-                f"the architecture {kind!r} is not supported: use a Llama, Qwen3 or Qwen3.5 model"
-            )
         try:
-            return _read(_ARCHITECTURES[kind], {**config, **config.get("text_config", {})})
+            text = {**config, **config.get("text_config", {})}
+            try:
+                if not isinstance(kind, str) or kind not in _ARCHITECTURES:
+                    raise ArchitectureError(f"the architecture {kind!r} is not supported")
+                return _read(_ARCHITECTURES[kind], text)
+            except ArchitectureError as error:
+                return _generic(text, Generic(str(error)))
         except KeyError as error:
             raise StartupError(f"config.json lacks {error}: get the model again") from error
         except (TypeError, ValueError, ArithmeticError) as error:
@@ -69,20 +98,30 @@ class ModelSpec:
     def kv_layers(self) -> int:
         return self.recurrent_layers.count(False) + self.mtp
 
+    @property
+    def bits(self) -> int | None:
+        stored = self.generic.bits if self.generic else 0
+        return self.quantization.usual.bits if self.quantization else stored or None
+
     def token_bytes(self, itemsize: int) -> int:
         """The KV of one token."""
+        if self.generic:
+            return self.generic.token_values * itemsize
         return self.kv_layers * 2 * self.kv_heads * self.head_dim * itemsize
 
     def checkpoint_bytes(self, itemsize: int) -> int:
         """One recurrent state: float32 matrices, and the convolution's last inputs."""
         if not (d := self.delta):
-            return 0
+            return self.generic.state_bytes if self.generic else 0
         layer = (
             d.value_heads * d.key_dim * d.value_dim * 4 + (d.kernel - 1) * d.conv_width * itemsize
         )
         return self.recurrent_layers.count(True) * layer + self.mtp * self.width * 4
 
     def weight_bytes(self, itemsize: int) -> int:
+        if self.generic:
+            each_one = self.bits / 8 + itemsize / 32 if self.bits else itemsize
+            return int(self.generic.parameters * each_one)
         shapes = self.tensor_shapes()
         packings = self.quantization.packings(shapes) if self.quantization else {}
         each = {name: p.bits / 8 + 2 * itemsize / p.group for name, p in packings.items()}
@@ -90,12 +129,12 @@ class ModelSpec:
 
     def quantized(self, bits: int | None) -> "ModelSpec":
         """As `--quantize` would have it."""
-        if bits and self.quantization and self.quantization.usual.bits != bits:
+        if bits and self.bits not in (None, bits):
             raise StartupError(
-                f"this checkpoint is already {self.quantization.usual.bits}-bit:"
+                f"this checkpoint is already {self.bits}-bit:"
                 " drop --quantize, or give the bfloat16 original"
             )
-        if not bits or self.quantization:
+        if not bits or self.bits:
             return self
         return replace(self, quantization=Quantization(Packing(bits)))
 
@@ -128,9 +167,18 @@ class ModelSpec:
             if bias:
                 shapes[f"{name}.bias"] = (outputs,)
 
-        linear("mlp.gate_proj", self.mlp_width, self.width, self.mlp_bias)
-        linear("mlp.up_proj", self.mlp_width, self.width, self.mlp_bias)
-        linear("mlp.down_proj", self.width, self.mlp_width, self.mlp_bias)
+        if e := self.experts:  # stacked, under MLX's names
+            linear("mlp.gate", e.count, self.width)
+            for name in ("gate", "up"):
+                shapes[f"mlp.switch_mlp.{name}_proj.weight"] = (e.count, e.width, self.width)
+            shapes["mlp.switch_mlp.down_proj.weight"] = (e.count, self.width, e.width)
+        if self.mlp_width:
+            mlp = "mlp.shared_expert" if self.experts else "mlp"
+            linear(f"{mlp}.gate_proj", self.mlp_width, self.width, self.mlp_bias)
+            linear(f"{mlp}.up_proj", self.mlp_width, self.width, self.mlp_bias)
+            linear(f"{mlp}.down_proj", self.width, self.mlp_width, self.mlp_bias)
+            if self.experts:
+                linear("mlp.shared_expert_gate", 1, self.width)
         if recurrent and (d := self.delta):
             linear("linear_attn.in_proj_qkv", d.conv_width, self.width)
             linear("linear_attn.in_proj_z", d.value_heads * d.value_dim, self.width)
@@ -146,10 +194,34 @@ class ModelSpec:
         linear("self_attn.q_proj", queries + gates, self.width, self.attention_bias)
         linear("self_attn.k_proj", keys, self.width, self.attention_bias)
         linear("self_attn.v_proj", keys, self.width, self.attention_bias)
-        linear("self_attn.o_proj", self.width, queries, self.attention_bias)
+        linear("self_attn.o_proj", self.width, queries, self.output_bias)
         if self.architecture != "llama":
             shapes["self_attn.q_norm.weight"] = shapes["self_attn.k_norm.weight"] = (self.head_dim,)
         return shapes
+
+
+def _generic(config: Mapping[str, Any], generic: Generic) -> ModelSpec:
+    limits = (config.get(key) for key in ("max_position_embeddings", "n_positions", "max_seq_len"))
+    positions = int(next(filter(None, limits), 2**17))  # a state-space model has no limit
+    return ModelSpec(
+        "generic",
+        0,
+        0,
+        0,
+        (),
+        0,
+        1,
+        0,
+        0,
+        positions,
+        False,
+        False,
+        False,
+        False,
+        Rope(()),
+        None,
+        generic=generic,
+    )
 
 
 def _read(architecture: Architecture, config: Mapping[str, Any]) -> ModelSpec:
@@ -161,38 +233,51 @@ def _read(architecture: Architecture, config: Mapping[str, Any]) -> ModelSpec:
 
     quantization = Quantization.from_config(config)
     if config.get("hidden_act", "silu") != "silu":
-        raise StartupError(f"the activation {config['hidden_act']!r} is not supported, only silu")
+        raise ArchitectureError(f"the activation {config['hidden_act']!r} is not supported")
     hybrid = architecture == "qwen3_5"
     interval = size("full_attention_interval", 4) if hybrid else 1
     recurrent = tuple((n + 1) % interval != 0 for n in range(size("num_hidden_layers")))
     kinds = ["linear_attention" if layer else "full_attention" for layer in recurrent]
     if (config.get("layer_types") or kinds) != kinds or config.get("use_sliding_window"):
-        raise StartupError(
-            "this model's layer_types are not supported: use one with no sliding window"
-        )
+        raise ArchitectureError("layers with a sliding window are not supported")
+    family, experts = str(config["model_type"]), None
+    if "moe" in family:
+        if config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) != 1:
+            raise ArchitectureError("dense layers among those with experts are not supported")
+        count = size("num_experts" if "num_experts" in config else "num_local_experts")
+        sizes = size("num_experts_per_tok"), size("moe_intermediate_size")
+        experts = Experts(count, *sizes, bool(config.get("norm_topk_prob", hybrid)))
+        mlp_width = size("shared_expert_intermediate_size") if hybrid else 0
+    else:
+        mlp_width = size("intermediate_size")
     if all(recurrent):
         raise ValueError("no layer has attention")
     heads = size("num_attention_heads")
     head_dim = size("head_dim", size("hidden_size") // heads)
     rope = Rope.from_config(config, head_dim, partial=0.25 if hybrid else 1.0)
+    positions = max(size("max_position_embeddings"), rope.stretched_positions)
+    # Within its window, the first Mistral is a Llama.
+    window = size("sliding_window", positions) if family == "mistral" else positions
     delta_keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
     return ModelSpec(
         architecture=architecture,
         vocab=size("vocab_size"),
         width=size("hidden_size"),
-        mlp_width=size("intermediate_size"),
+        mlp_width=mlp_width,
         recurrent_layers=recurrent,
         heads=heads,
         kv_heads=size("num_key_value_heads", heads),
         head_dim=head_dim,
         norm_eps=float(config.get("rms_norm_eps", 1e-6)),
-        max_positions=max(size("max_position_embeddings"), rope.stretched_positions),
+        max_positions=min(positions, window),
         tied=bool(config.get("tie_word_embeddings")),
-        attention_bias=bool(config.get("attention_bias")),
+        attention_bias=bool(config.get("attention_bias")) or family == "qwen2",
+        output_bias=bool(config.get("attention_bias")) and family != "qwen2",
         mlp_bias=bool(config.get("mlp_bias")),
         rope=rope,
         delta=DeltaNet(*(size(f"linear_{key}") for key in (*delta_keys, "conv_kernel_dim")))
         if any(recurrent)
         else None,
+        experts=experts,
         quantization=quantization,
     )

@@ -5,7 +5,6 @@ The pools hold raw bits: XLA on a CPU would convert a whole bfloat16 pool in ord
 """
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -13,6 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from twinkv_common.spec import ModelSpec
+
+from .mesh import program
 
 PAGE = 64  # tokens
 
@@ -47,6 +48,7 @@ def from_bits(bits: Array) -> Array:
     return lax.bitcast_convert_type(bits, jnp.float32 if bits.dtype.itemsize == 4 else jnp.bfloat16)
 
 
+@program(static="spec pages lanes itemsize")
 def empty_cache(spec: ModelSpec, pages: int, lanes: int, itemsize: int) -> Cache:
     bits = jnp.uint32 if itemsize == 4 else jnp.uint16
 
@@ -63,13 +65,13 @@ def empty_cache(spec: ModelSpec, pages: int, lanes: int, itemsize: int) -> Cache
     return [*map(layer, spec.recurrent_layers), *head]
 
 
-@partial(jax.jit, donate_argnames="pools")
+@program(donate="pools")
 def copy_page(pools: list[KvPool], source: Array, target: Array) -> list[KvPool]:
     copy = jax.jit(lambda part: part.at[target].set(part[source]))  # traced once for all layers
     return [KvPool(*map(copy, pool)) for pool in pools]
 
 
-@partial(jax.jit, donate_argnames="pools")
+@program(donate="pools")
 def save_lane(pools: list[KvPool], slots: list[Live], lane: Array, pages: Array) -> list[KvPool]:
     like = pools[0].keys
     flat = jnp.concatenate([part[lane].reshape(-1).view(like.dtype) for s in slots for part in s])
@@ -94,13 +96,13 @@ def unpack_pages(pools: list[KvPool], like: list[Live], pages: Array) -> list[Li
     return [type(layer)(*map(take, layer)) for layer in like]
 
 
-@partial(jax.jit, donate_argnames="slots")
+@program(donate="slots")
 def restore_lane(pools: list[KvPool], slots: list[Live], lane: Array, pages: Array) -> list[Live]:
     saved = unpack_pages(pools, slots, pages)
     filled: list[Live] = jax.tree.map(lambda part, one: part.at[lane].set(one), slots, saved)
     return filled
 
 
-@partial(jax.jit, donate_argnames="slots")
+@program(donate="slots")
 def clear_lane(slots: list[Live], lane: Array) -> list[Live]:
     return [type(layer)(*(part.at[lane].set(0) for part in layer)) for layer in slots]

@@ -16,9 +16,10 @@ def find_device(host_free_bytes: int) -> Device:
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # type: ignore[no-untyped-call]
     device = jax.devices()[0]
     if device.platform == "cpu":
-        return Device("cpu", "the CPU", host_free_bytes)
+        return Device("cpu", "the CPU", host_free_bytes, jax.device_count())
     memory = device.memory_stats()
-    return Device("cuda", device.device_kind, memory["bytes_limit"] - memory["bytes_in_use"])
+    free = memory["bytes_limit"] - memory["bytes_in_use"]
+    return Device("cuda", device.device_kind, free, jax.device_count())
 
 
 def keep_compiled_programs(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""The forward pass of Llama, Qwen3 and Qwen3.5, as pure functions. Activations are float32."""
+"""The forward pass of the Llama and Qwen families, as pure functions. Activations are float32."""
 
 from functools import partial
 from typing import NamedTuple
@@ -10,8 +10,10 @@ from jax import Array, lax
 from twinkv_common.spec import ModelSpec
 
 from .cache import PAGE, Cache, KvPool, Slots, from_bits, to_bits
+from .experts import mix
 from .kernels import Kernels
-from .packed import Matrix, take_rows
+from .mesh import program
+from .packed import Matrix
 from .weights import Tensors
 
 
@@ -24,12 +26,14 @@ class Batch(NamedTuple):
     table: Array  # [B, pages]
 
 
-@partial(jax.jit, static_argnames="width")
-def begin(embedding: Matrix, packed: Array, width: int) -> tuple[Array, Batch, Array]:
+@program(static="kernels width")
+def begin(
+    kernels: Kernels, embedding: Matrix, packed: Array, width: int
+) -> tuple[Array, Batch, Array]:
     """The tokens, the batch and the embeddings. One transfer brings each row's first two."""
     tokens, (lanes, starts, counts) = packed[:, :width], packed[:, width : width + 3].T
     batch = Batch(lanes, starts, counts, packed[:, width + 3 :])
-    return tokens, batch, take_rows(embedding, tokens)
+    return tokens, batch, kernels.embed(embedding, tokens)
 
 
 class Recurrence(NamedTuple):
@@ -40,7 +44,7 @@ class Recurrence(NamedTuple):
     b: Array
 
 
-@partial(jax.jit, static_argnames=("spec", "kernels", "tentative"), donate_argnames="cache")
+@program(static="spec kernels tentative", donate="cache")
 def run_layers(
     spec: ModelSpec,
     kernels: Kernels,
@@ -68,7 +72,7 @@ def run_layers(
     return x, updated, inputs
 
 
-@partial(jax.jit, static_argnames=("spec", "kernels"), donate_argnames="slots")
+@program(static="spec kernels", donate="slots")
 def replay(
     spec: ModelSpec,
     kernels: Kernels,
@@ -84,17 +88,17 @@ def replay(
 
 
 # Traced once for each shape, however many layers there are.
-@partial(jax.jit, static_argnames=("spec", "kernels"))
+@program(static="spec kernels")
 def attention_layer(
     spec: ModelSpec, kernels: Kernels, w: Tensors, pool: KvPool, x: Array, batch: Batch
 ) -> tuple[Array, KvPool]:
     with jax.named_scope("attention"):
         normed = rms_norm(x, w["input_layernorm.weight"], spec.norm_eps)
         mixed, pool = _attention(spec, kernels, w, pool, normed, batch)
-    return _with_mlp(spec, kernels, w, x + mixed), pool
+    return _with_mlp(spec, kernels, w, x + kernels.total(mixed)), pool
 
 
-@partial(jax.jit, static_argnames=("spec", "kernels"))
+@program(static="spec kernels")
 def _delta_layer(
     spec: ModelSpec, kernels: Kernels, w: Tensors, slots: Slots, x: Array, batch: Batch
 ) -> tuple[Array, Slots, Recurrence]:
@@ -108,17 +112,27 @@ def _delta_layer(
         out, slots = _recur(spec, kernels, w, slots, inputs, batch)
         out = rms_norm(out, w["linear_attn.norm.weight"], spec.norm_eps).reshape(z.shape)
         mixed = _linear(kernels, out * jax.nn.silu(z), w, "linear_attn.out_proj")
-    return _with_mlp(spec, kernels, w, x + mixed), slots, inputs
+    return _with_mlp(spec, kernels, w, x + kernels.total(mixed)), slots, inputs
 
 
 def _with_mlp(spec: ModelSpec, kernels: Kernels, w: Tensors, x: Array) -> Array:
     with jax.named_scope("mlp"):
         normed = rms_norm(x, w["post_attention_layernorm.weight"], spec.norm_eps)
-        gate, up = (_linear(kernels, normed, w, f"mlp.{name}_proj") for name in ("gate", "up"))
-        return x + _linear(kernels, jax.nn.silu(gate) * up, w, "mlp.down_proj")
+        if not spec.experts:
+            return x + kernels.total(_mlp(kernels, normed, w, "mlp"))
+        out = mix(spec.experts, kernels, w, normed)
+        if spec.mlp_width:
+            share = jax.nn.sigmoid(_linear(kernels, normed, w, "mlp.shared_expert_gate"))
+            out += share * _mlp(kernels, normed, w, "mlp.shared_expert")
+        return x + kernels.total(out)
 
 
-@partial(jax.jit, static_argnames="spec", donate_argnames="pools")
+def _mlp(kernels: Kernels, x: Array, w: Tensors, name: str) -> Array:
+    gate, up = (_linear(kernels, x, w, f"{name}.{part}_proj") for part in ("gate", "up"))
+    return _linear(kernels, jax.nn.silu(gate) * up, w, f"{name}.down_proj")
+
+
+@program(static="spec", donate="pools")
 def move_tokens(
     spec: ModelSpec, pools: list[KvPool], source: Array, target: Array, shift: Array
 ) -> list[KvPool]:
@@ -131,15 +145,15 @@ def move_tokens(
     return moved
 
 
-@jax.jit
+@program()
 def last_hidden(x: Array, counts: Array) -> Array:
     return jnp.take_along_axis(x, jnp.maximum(counts - 1, 0)[:, None, None], axis=1)
 
 
-@partial(jax.jit, static_argnames=("kernels", "eps"))
+@program(static="kernels eps")
 def project(kernels: Kernels, eps: float, norm: Array, head: Matrix, x: Array) -> list[Array]:
     """`B * T` rows of logits from `x [B, T, width]`."""
-    return list(kernels.matmul(rms_norm(x.reshape(-1, x.shape[-1]), norm, eps), head))
+    return list(kernels.logits(rms_norm(x.reshape(-1, x.shape[-1]), norm, eps), head))
 
 
 def _attention(

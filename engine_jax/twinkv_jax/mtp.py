@@ -4,9 +4,6 @@ Its KV at position t is made from the hidden vector at t - 1 and the token at t,
 other KV it depends on no later token.
 """
 
-from functools import partial
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,12 +11,12 @@ from twinkv_common.spec import ModelSpec
 
 from .cache import Carry, KvPool
 from .kernels import Kernels
+from .mesh import program
 from .model import Batch, attention_layer, last_hidden, rms_norm
-from .packed import take_rows
 from .weights import Weights
 
 
-@partial(jax.jit, static_argnames=("spec", "kernels"), donate_argnames="pool")
+@program(static="spec kernels", donate="pool")
 def follow(
     spec: ModelSpec,
     kernels: Kernels,
@@ -36,13 +33,13 @@ def follow(
     return _head(spec, kernels, w, pool, before, tokens, batch)[1], hidden
 
 
-@partial(jax.jit, donate_argnames="carry")
+@program(donate="carry")
 def carry_on(carry: Carry, hidden: Array, batch: Batch) -> Carry:
     last = last_hidden(hidden, batch.counts)[:, 0]
     return Carry(carry.hidden.at[batch.lanes].set(last, mode="drop"))
 
 
-@partial(jax.jit, static_argnames=("spec", "kernels", "count"), donate_argnames="pool")
+@program(static="spec kernels count", donate="pool")
 def guess(
     spec: ModelSpec,
     kernels: Kernels,
@@ -62,7 +59,7 @@ def guess(
         hidden, pool = _head(
             spec, kernels, w, pool, hidden, tokens, batch._replace(starts=batch.starts + ahead)
         )
-        tokens = kernels.matmul(hidden, w.head).argmax(-1)
+        tokens = kernels.logits(hidden, w.head).argmax(-1)
         return (pool, hidden, tokens), tokens[:, 0]
 
     (pool, _, _), guesses = lax.scan(one, (pool, _carried(carry, batch), tokens), jnp.arange(count))
@@ -82,7 +79,7 @@ def _head(
     tokens: Array,
     batch: Batch,
 ) -> tuple[Array, KvPool]:
-    embedded = take_rows(w.embedding, tokens)
+    embedded = kernels.embed(w.embedding, tokens)
     embedded = rms_norm(embedded, w.mtp["pre_fc_norm_embedding.weight"], spec.norm_eps)
     hidden = rms_norm(hidden, w.mtp["pre_fc_norm_hidden.weight"], spec.norm_eps)
     x = kernels.matmul(jnp.concatenate([embedded, hidden], -1), w.mtp["fc.weight"])

@@ -1,7 +1,5 @@
 """States to and from the layout that both engines share."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,29 +8,36 @@ from jax import Array
 from twinkv_common.engine import EXPORT_TOKENS, Arrays
 
 from .cache import PAGE, Carry, KvPool, Live, Slots, unpack_pages
+from .graph import Graph
+from .mesh import program
 
 
-def export_kv(pools: list[KvPool], pages: list[int], tokens: range) -> Arrays:
-    kv = np.asarray(_gather(pools, _slots(pages, tokens, 0)))
+def export_kv(graph: Graph, pages: list[int], tokens: range) -> Arrays:
+    kv = graph.mesh.collect("kv", graph.mesh.run(_gather, graph.pools, _slots(pages, tokens, 0)))
     return {"kv": _shared_form(np.ascontiguousarray(kv[:, :, : len(tokens)]))}
 
 
-def restore_kv(pools: list[KvPool], pages: list[int], start: int, kv: np.ndarray) -> list[KvPool]:
+def restore_kv(graph: Graph, pages: list[int], start: int, kv: np.ndarray) -> None:
+    pools = graph.pools
     count, bits = kv.shape[2], kv.view(pools[0].keys.dtype)
     if count < EXPORT_TOKENS:
         bits = np.pad(bits, [(0, 0), (0, 0), (0, EXPORT_TOKENS - count), (0, 0), (0, 0)])
     slots = _slots(pages, range(start, start + count), len(pools[0].keys))
-    updated: list[KvPool] = _scatter(pools, slots, bits)
-    return updated
+    graph.update(_scatter, pools, slots, graph.mesh.deal("kv", bits))
 
 
-def export_checkpoint(pools: list[KvPool], live: list[Live], pages: list[int]) -> Arrays:
-    stacked = _stack(pools, live, np.array(pages, np.int32))
-    return {name: _shared_form(np.array(part)) for name, part in stacked.items()}
+def export_checkpoint(graph: Graph, pages: list[int]) -> Arrays:
+    stacked = graph.mesh.run(_stack, graph.pools, graph.live, np.array(pages, np.int32))
+    return {name: _shared_form(graph.mesh.collect(name, part)) for name, part in stacked.items()}
 
 
-@partial(jax.jit, donate_argnames="live")
-def restore_checkpoint(live: list[Live], lane: Array, arrays: Arrays) -> list[Live]:
+def restore_checkpoint(graph: Graph, lane: int, arrays: Arrays) -> None:
+    dealt = {name: graph.mesh.deal(name, array) for name, array in arrays.items()}
+    graph.update(_fill, graph.live, np.int32(lane), dealt)
+
+
+@program(donate="live")
+def _fill(live: list[Live], lane: Array, arrays: Arrays) -> list[Live]:
     def fill(n: int, layer: Live) -> Live:
         if isinstance(layer, Carry):
             return Carry(layer.hidden.at[lane].set(arrays["hidden"]))
@@ -55,19 +60,19 @@ def _slots(pages: list[int], tokens: range, padding: int) -> np.ndarray:
     return slots
 
 
-@jax.jit
+@program()
 def _gather(pools: list[KvPool], slots: Array) -> Array:
     take = jax.jit(lambda part: part[*slots])  # traced once for all layers
     return jnp.stack([jnp.stack(list(map(take, pool))) for pool in pools])
 
 
-@partial(jax.jit, donate_argnames="pools")
+@program(donate="pools")
 def _scatter(pools: list[KvPool], slots: Array, kv: Array) -> list[KvPool]:
     put = jax.jit(lambda part, new: part.at[*slots].set(new, mode="drop"))
     return [KvPool(*map(put, pool, new)) for pool, new in zip(pools, kv, strict=True)]
 
 
-@jax.jit
+@program()
 def _stack(pools: list[KvPool], live: list[Live], pages: Array) -> dict[str, Array]:
     layers = unpack_pages(pools, live, pages)
     slots = [layer for layer in layers if isinstance(layer, Slots)]

@@ -1,6 +1,7 @@
 """Safetensors to device arrays, one tensor at a time."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from twinkv_common.checkpoint import stacked_experts
 from twinkv_common.errors import StartupError
 from twinkv_common.quantization import Packing, plain_name
 from twinkv_common.spec import ModelSpec
 
+from .mesh import Mesh
 from .packed import Matrix, Packed, pack
 
 Tensors = dict[str, Any]  # a `Matrix` or a vector
@@ -55,6 +58,11 @@ class _Checkpoint:
 
     def read(self, name: str, shape: tuple[int, ...] | None = None) -> Any:
         """With no copy, which `safe_open` would make, and no mapped pages left resident."""
+        if (
+            name not in self.places
+            and (value := stacked_experts(name, self.places, self.read, np.stack)) is not None
+        ):
+            return _checked(name, value, shape)
         if name not in self.places:
             raise StartupError(f"the weights lack {name}: get the model again")
         path, data, stored, entry = self.places[name]
@@ -69,12 +77,7 @@ class _Checkpoint:
         value = buffer.view(jnp.dtype(_DTYPES[entry["dtype"]])).reshape(entry["shape"])
         if shape and name.endswith("conv1d.weight") and value.shape[-1] == 1:
             value = value.swapaxes(1, 2)
-        if shape and value.shape != shape:
-            raise StartupError(
-                f"{stored} has shape {value.shape}, but config.json implies {shape}:"
-                " get the model again"
-            )
-        return value
+        return _checked(stored, value, shape)
 
     def read_packed(self, module: str, shape: tuple[int, ...], dtype: str) -> Packed:
         words, scales = (self.read(f"{module}.{part}") for part in ("weight", "scales"))
@@ -86,7 +89,16 @@ class _Checkpoint:
         return Packed(words, scales, biases, packing.bits)
 
 
-def load_weights(files: list[Path], spec: ModelSpec, dtype: str) -> Weights:
+def _checked(name: str, value: Any, shape: tuple[int, ...] | None) -> Any:
+    if shape and value.shape != shape:
+        raise StartupError(
+            f"{name} has shape {value.shape}, but config.json implies {shape}: get the model again"
+        )
+    return value
+
+
+def load_weights(files: list[Path], mesh: Mesh, dtype: str) -> Weights:
+    spec = mesh.sharding.spec
     checkpoint, shapes, to_pack = _Checkpoint(files), spec.tensor_shapes(), spec.packed_at_load()
     # Qwen3.5 scales by 1 + w. MLX conversions, known by their convolutions, have the 1 added.
     convolution = next((name for name in shapes if name.endswith("conv1d.weight")), None)
@@ -95,7 +107,9 @@ def load_weights(files: list[Path], spec: ModelSpec, dtype: str) -> Weights:
     # The largest first, while there is most room for its copies.
     for name, shape in sorted(shapes.items(), key=lambda item: -np.prod(item[1])):
         if f"{(module := name.removesuffix('.weight'))}.scales" in checkpoint.places:
-            tensors[name] = jax.device_put(checkpoint.read_packed(module, shape, dtype))
+            tensors[name] = jax.tree.map(
+                partial(mesh.deal, name), checkpoint.read_packed(module, shape, dtype)
+            )
             continue
         # Vectors are small, and norms and decay rates want the precision.
         is_matrix = len(shape) > 1 and "conv1d" not in name
@@ -104,6 +118,8 @@ def load_weights(files: list[Path], spec: ModelSpec, dtype: str) -> Weights:
         as_published = name.startswith("mtp.") or (spec.architecture == "qwen3_5" and not converted)
         if as_published and "norm" in name and "linear_attn" not in name:
             value = value + 1
-        value = pack(value, to_pack[name]) if name in to_pack else jax.device_put(value)
+        value = mesh.deal(
+            name, value, partial(pack, packing=to_pack[name]) if name in to_pack else None
+        )
         tensors[name] = jax.block_until_ready(value)  # type: ignore[no-untyped-call]
     return Weights.arrange(spec, tensors)

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import numpy as np
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
 from twinkv_common.engine import Arrays, CacheFullError, Row, Sample, Sampling
+from twinkv_common.sharding import Sharding
 from twinkv_common.sizing import ROOM_STEP, Limits, round_up
 from twinkv_common.spec import ModelSpec
 
@@ -35,10 +37,15 @@ class _Step(NamedTuple):
 
 class MlxEngine:
     def __init__(self, files: list[Path], spec: ModelSpec, limits: Limits) -> None:
+        self._sharding = Sharding(spec, limits.degree)
+        self._vocab, spec = spec.vocab, self._sharding.local
         self._spec, self._limits = spec, limits
+        self._rank = mx.distributed.init().rank() if limits.degree > 1 else None
         self._dtype = mx.float32 if limits.dtype == "float32" else mx.bfloat16
         maybe_set_recommended_wired_limit()
-        self._forward = Forward(load_model(files, spec, self._dtype), spec)
+        self._forward = Forward(
+            load_model(files, self._sharding, self._rank or 0, self._dtype), spec, self._rank
+        )
         self._token_bytes = spec.token_bytes(self._dtype.size)
         self._checkpoint_bytes = spec.checkpoint_bytes(self._dtype.size)
         self._handles = count()
@@ -119,7 +126,7 @@ class MlxEngine:
         else:
             recurrent = list(self._checkpoints[checkpoint])
         self._lanes[lane] = _Lane(
-            sequence, recurrent, Sampler(settings, self._spec.vocab, prompt, reply)
+            sequence, recurrent, Sampler(settings, self._vocab, prompt, reply)
         )
 
     def step(self, rows: Sequence[Row]) -> list[list[Sample]]:
@@ -224,11 +231,15 @@ class MlxEngine:
 
     def export(self, handle: int, tokens: range) -> Arrays:
         if tokens:
-            return transfer.export_kv(self._sequences[handle], tokens)
-        return transfer.export_checkpoint(self._checkpoints[handle], self._spec.mtp)
+            own = transfer.export_kv(self._sequences[handle], tokens)
+        else:
+            own = transfer.export_checkpoint(self._checkpoints[handle], self._spec.mtp)
+        return transfer.to_host(own, self._sharding)
 
     def restore(self, lane: int, arrays: Arrays, tokens: range) -> None:
         self._settle()
+        part, rank = self._sharding.part, self._rank or 0
+        arrays = {name: part(name, array, rank, np.concatenate) for name, array in arrays.items()}
         if "kv" in arrays:
             kv = self._sequences[self._lanes[lane].sequence]
             transfer.restore_kv(kv, arrays["kv"][:, :, tokens.start : tokens.stop])

@@ -1,7 +1,7 @@
 """One step over mlx-lm's modules: projections for all rows at once, mixing per sequence."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 from mlx.nn.layers.activations import silu
@@ -25,15 +25,16 @@ class Segment(NamedTuple):
 
 
 class Forward:
-    def __init__(self, model: Any, spec: ModelSpec) -> None:
-        self._model, self._spec = model, spec
+    def __init__(self, model: Any, spec: ModelSpec, rank: int | None) -> None:
+        """With a rank, the model and its spec are that rank's part."""
+        self._model, self._spec, self._rank = model, spec, rank
         self._wavelengths = mx.array([1 / frequency for frequency in spec.rope.frequencies])
         turned = mx.arange(spec.head_dim) < 2 * len(spec.rope.frequencies)
         self._gain = mx.where(turned, spec.rope.gain, 1.0)
 
     def hidden(self, tokens: mx.array, segments: Sequence[Segment]) -> mx.array:
         """`[1, tokens, width]`."""
-        x: mx.array = self._model.model.embed_tokens(tokens)
+        x = self._embed(tokens)
         kinds = self._spec.recurrent_layers
         for n, layer in enumerate(self._model.model.layers):
             among_its_kind = kinds[:n].count(kinds[n])
@@ -42,18 +43,20 @@ class Forward:
                 x = x + self._delta_net(layer.linear_attn, among_its_kind, normed, segments)
             else:
                 x = x + self._attention(layer.self_attn, among_its_kind, normed, segments)
-            x = x + layer.mlp(layer.post_attention_layernorm(x))
+            x = x + self._total(layer.mlp(layer.post_attention_layernorm(x)))
         hidden: mx.array = self._model.model.norm(x)
         return hidden
 
     def logits(self, hidden: mx.array) -> mx.array:
         head = self._model.model.embed_tokens.as_linear if self._spec.tied else self._model.lm_head
         logits: mx.array = head(hidden)
+        if self._rank is not None:
+            logits = mx.distributed.all_gather(logits.T).T
         return logits.astype(mx.float32)
 
     def head(self, tokens: mx.array, before: mx.array, segments: Sequence[Segment]) -> mx.array:
         """The MTP head, on each token and the hidden vector before it."""
-        mtp, embedded = self._model.mtp, self._model.model.embed_tokens(tokens)
+        mtp, embedded = self._model.mtp, self._embed(tokens)
         x = mtp.fc(
             mx.concatenate(
                 [mtp.pre_fc_norm_embedding(embedded), mtp.pre_fc_norm_hidden(before)], -1
@@ -63,7 +66,7 @@ class Forward:
         x = x + self._attention(
             layer.self_attn, self._spec.kv_layers - 1, layer.input_layernorm(x), segments
         )
-        result: mx.array = mtp.norm(x + layer.mlp(layer.post_attention_layernorm(x)))
+        result: mx.array = mtp.norm(x + self._total(layer.mlp(layer.post_attention_layernorm(x))))
         return result
 
     def replay(
@@ -86,6 +89,15 @@ class Forward:
         return mx.concatenate(
             [first * cos - second * sin, second * cos + first * sin, rest], -1
         ).astype(keys.dtype)
+
+    def _total(self, x: mx.array) -> mx.array:
+        return x if self._rank is None else mx.distributed.all_sum(x)
+
+    def _embed(self, tokens: mx.array) -> mx.array:
+        size, embed = self._spec.vocab, self._model.model.embed_tokens
+        if self._rank is None:
+            return cast(mx.array, embed(tokens))
+        return self._total(embed(tokens % size) * mx.equal(tokens // size, self._rank)[..., None])
 
     def _attention(
         self, module: Any, layer: int, x: mx.array, segments: Sequence[Segment]
@@ -114,8 +126,7 @@ class Forward:
         out = mx.concatenate(outputs, axis=2).swapaxes(1, 2)
         if gate is not None:
             out = out * mx.sigmoid(gate)
-        result: mx.array = module.o_proj(out.reshape(1, count, -1))
-        return result
+        return self._total(module.o_proj(out.reshape(1, count, -1)))
 
     def _rotate(self, x: mx.array, offset: int) -> mx.array:
         if self._spec.rope.gain != 1:
@@ -138,8 +149,7 @@ class Forward:
             outputs.append(out)
         out = mx.concatenate(outputs, axis=1)
         out = module.norm(out, module.in_proj_z(x).reshape(out.shape))
-        result: mx.array = module.out_proj(out.reshape(1, x.shape[1], -1))
-        return result
+        return self._total(module.out_proj(out.reshape(1, x.shape[1], -1)))
 
 
 def _recur(

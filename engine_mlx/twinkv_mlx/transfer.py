@@ -4,13 +4,14 @@ import mlx.core as mx
 import numpy as np
 
 from twinkv_common.engine import Arrays
+from twinkv_common.sharding import Sharding
 
 from .cache import KvBuffer, Recurrent
 
 
-def export_kv(kv: KvBuffer, tokens: range) -> Arrays:
+def export_kv(kv: KvBuffer, tokens: range) -> dict[str, mx.array]:
     parts = mx.stack([array[0, :, tokens.start : tokens.stop] for array in kv.arrays])
-    return {"kv": _to_host(mx.unflatten(parts.swapaxes(1, 2), 0, (-1, 2)))}
+    return {"kv": mx.unflatten(parts.swapaxes(1, 2), 0, (-1, 2))}
 
 
 def restore_kv(kv: KvBuffer, given: np.ndarray) -> None:
@@ -20,12 +21,12 @@ def restore_kv(kv: KvBuffer, given: np.ndarray) -> None:
     kv.length += given.shape[2]
 
 
-def export_checkpoint(state: list[Recurrent], mtp: bool) -> Arrays:
+def export_checkpoint(state: list[Recurrent], mtp: bool) -> dict[str, mx.array]:
     matrix, window = (mx.concatenate(list(p)) for p in zip(*state[: len(state) - mtp], strict=True))
     arrays = {"matrix": matrix.swapaxes(2, 3), "window": window}
     if mtp:
         arrays["hidden"] = state[-1].matrix[0, 0].astype(mx.float32)
-    return {name: _to_host(array) for name, array in arrays.items()}
+    return arrays
 
 
 def restore_checkpoint(arrays: Arrays, dtype: mx.Dtype) -> list[Recurrent]:
@@ -37,8 +38,13 @@ def restore_checkpoint(arrays: Arrays, dtype: mx.Dtype) -> list[Recurrent]:
     return state
 
 
-def _to_host(array: mx.array) -> np.ndarray:
-    return np.array(array.view(mx.uint16) if array.dtype == mx.bfloat16 else array, order="C")
+def to_host(own: dict[str, mx.array], sharding: Sharding) -> Arrays:
+    def whole(name: str, array: mx.array) -> np.ndarray:
+        parts = mx.distributed.all_gather(array[None]) if sharding.degree > 1 else array[None]
+        array = sharding.whole(name, list(parts), mx.concatenate)
+        return np.array(array.view(mx.uint16) if array.dtype == mx.bfloat16 else array, order="C")
+
+    return {name: whole(name, array) for name, array in own.items()}
 
 
 def _to_device(array: np.ndarray) -> mx.array:

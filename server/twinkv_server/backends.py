@@ -26,6 +26,8 @@ class Backend:
     device: Device
     load: Callable[[list[Path], ModelSpec, Limits], Engine]
     device_peak: Callable[[], int] | None = None
+    measure: Callable[[Path, ModelSpec], ModelSpec] | None = None  # a generic model, if it can
+    follow: Callable[[Callable[[], list[Path]]], None] | None = None  # if another process leads
 
     def peak_bytes(self) -> int:
         if self.device_peak and self.device.kind != "cpu":
@@ -55,8 +57,21 @@ def select_backend(name: str, cache_dir: Path) -> Backend:
 def _mlx() -> Backend:
     from twinkv_mlx.device import find_device, peak_bytes
     from twinkv_mlx.engine import MlxEngine
+    from twinkv_mlx.generic import GenericEngine, measure
+    from twinkv_mlx.ranks import Leader, follow, is_follower
 
-    return Backend("mlx", find_device(psutil.virtual_memory().available), MlxEngine, peak_bytes)
+    def load(files: list[Path], spec: ModelSpec, limits: Limits) -> Engine:
+        kind = GenericEngine if spec.generic else Leader if limits.degree > 1 else MlxEngine
+        return kind(files, spec, limits)
+
+    return Backend(
+        "mlx",
+        find_device(psutil.virtual_memory().available),
+        load,
+        peak_bytes,
+        measure,
+        follow if is_follower() else None,
+    )
 
 
 def _jax(cache_dir: Path) -> Backend:

@@ -121,6 +121,7 @@ def _model_flags(parser: Parser) -> None:
     choice("--backend", ["auto", "mlx", "jax"], "auto", "auto is MLX on Metal, else JAX")
     choice("--dtype", ["auto", "bfloat16", "float32"], "auto", "auto is float32 only on a CPU")
     choice("--quantize", ["8", "4"], None, "pack the weights to so many bits as they load")
+    flag("--tensor-parallel", integer(1, 256), "1", "devices that share the model", metavar="N")
     flag("--cache-memory", size, None, "the cache's budget, such as 8GiB", metavar="SIZE")
     flag("--chat-template", Path, None, "a Jinja file in place of the model's", metavar="FILE")
     flag(
@@ -144,6 +145,9 @@ def _serve_flags(serve: Parser) -> None:
     flag("--host", str, "127.0.0.1", "the address to listen on")
     flag("--port", integer(0, 65535), "8000", "0 takes any free port")
     _room_flags(serve)
+    flag("--replicas", integer(1, 4096), None, "copies of the model, on Ray Serve", metavar="N")
+    address = matching(r"auto|[^\s/]+:\d+", "a Ray head's HOST:PORT, or auto")
+    flag("--ray-address", address, None, "the cluster to join (default: start a local one)")
     flag("--max-queue", integer(0, 10**6), "256", "requests that may wait; more get a 429")
     choice("--history", ["live", "exact"], "live", "exact shows the model just what is sent")
     choice("--context-shift", ["off", "rebuild", "slide"], "off", "what happens at the limit")

@@ -61,7 +61,13 @@ def _fits(backend: Backend, flags: Namespace) -> bool:
             None if flags.dtype == "auto" else flags.dtype,
         )
         limits = size_for(
-            spec, backend.device, flags.parallel, dtype, flags.ctx, flags.cache_memory
+            spec,
+            backend.device,
+            flags.parallel,
+            dtype,
+            flags.ctx,
+            flags.cache_memory,
+            degree=flags.tensor_parallel,
         )
     except StartupError as error:
         _line("", f"{flags.model} cannot be served: {error}")

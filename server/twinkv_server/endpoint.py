@@ -32,7 +32,7 @@ class Endpoint:
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._memories = defaultdict[str, Memory](Memory)
+        self._memories = defaultdict[str, Memory](lambda: Memory(service.replica))
         self._preparing = 0
 
     def read(self, path: str, tenant: str, body: bytes) -> Exchange:
@@ -61,7 +61,9 @@ class Endpoint:
             with self.place_in_queue():
                 body = await read_body(Request(scope, receive))
                 exchange = await asyncio.to_thread(self.read, path, scope["tenant"], body)
-                generation = await generate(self._service, exchange.ask)
+                generation = await generate(
+                    self._service, replace(exchange.ask, moved=scope.get("moved"))
+                )
         except ClientDisconnect:
             return
         except (RequestError, UnavailableError) as error:

@@ -40,6 +40,7 @@ class Ask:
     may_cut: bool = False  # asks for `rebuild` where shift is off
     signature: str = ""  # what the client is given with the reasoning, and may send back
     tenant: str = ""
+    moved: str | None = None  # why it is not on the replica that had its conversation
 
 
 @dataclass(frozen=True)

@@ -173,6 +173,10 @@ class Generation(Listener):
         reuse = service.planner.report(
             self._prepared.plan, self._plan, self.job, service.worker.epoch
         )
+        reuse = replace(
+            reuse, reason="; ".join(filter(None, [self._ask.moved, reuse.reason])) or None
+        )
+        where = {} if service.replica is None else {"replica": service.replica}
         log.info(
             "request %d: %s, cached %d%s, prefilled %d, first token %.2f s, %d tokens at %.1f/s%s",
             self.progress.number,
@@ -201,7 +205,7 @@ class Generation(Listener):
             reuse.cached,
             sampled,
             self._reasoning_tokens,
-            {"backend": service.backend.name, **asdict(reuse), "warnings": warnings},
+            {"backend": service.backend.name, **where, **asdict(reuse), "warnings": warnings},
         )
 
     def _send(self, event: Event) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import ipaddress
 import re
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from twinkv_common.errors import RefusedError
+from twinkv_common.errors import RefusedError, StartupError
 
 from .api.refusal import refusal
 
@@ -47,6 +48,17 @@ class Access:
             if (tenant := _tenant_of(key)) in self._tenants:
                 return tenant
         raise RefusedError("the API key is missing or wrong: send it as a bearer token", 401)
+
+
+def access_for(flags: Namespace, loopback: bool) -> Access:
+    if not (loopback or flags.api_key or flags.allow_anonymous):
+        raise StartupError(
+            f"--host {flags.host} is open to other machines: add --api-key, or --allow-anonymous"
+        )
+    hosts = [name.lower() for name in (flags.host, *flags.allow_host)]
+    return Access(
+        flags.api_key, flags.allow_origin, hosts if loopback or flags.allow_host else None
+    )
 
 
 def guarded(app: ASGIApp, access: Access) -> ASGIApp:

@@ -43,6 +43,7 @@ class Progress:
         phase = "decoding" if self.first_token else "prefilling" if self.job.match else "queued"
         return {
             "request": self.number,
+            "conversation": self.conversation,
             "title": self.title,
             "phase": phase,
             "prompt_tokens": len(self.job.prompt.tokens),

@@ -9,7 +9,7 @@ import threading
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 
 import uvicorn
@@ -19,10 +19,11 @@ from twinkv_common.errors import StartupError
 
 from .app import create_app
 from .backends import select_backend
-from .guard import Access, guarded, is_loopback
+from .cluster.launcher import cluster
+from .guard import Access, access_for, guarded, is_loopback
 from .paths import cache_dir
 from .service import Service
-from .startup import open_service
+from .startup import choose_drafts, find_model, open_service
 
 log = logging.getLogger("twinkv")
 
@@ -31,25 +32,22 @@ _DRAIN_SECONDS = 20  # which leaves time to save within the 30 that Kubernetes a
 
 def serve(flags: Namespace) -> None:
     began = time.monotonic()
-    with _listen(flags.host, flags.port) as listener:
+    clustered = flags.replicas or flags.ray_address
+    backend = None if clustered else select_backend(flags.backend, cache_dir())
+    if backend and backend.follow:
+        return backend.follow(lambda: choose_drafts(flags, find_model(flags, backend))[0])
+    with _listen(flags.host, flags.port) as listener, ExitStack() as stack:
         access = access_for(flags, is_loopback(listener.getsockname()[0]))
-        service = open_service(flags, select_backend(flags.backend, cache_dir()))
-        try:
-            _run(guarded(create_app(service), access), listener, began, service.stop)
-        finally:
-            service.stop()
+        app: ASGIApp
+        if backend:
+            stack.callback((service := open_service(flags, backend)).stop)
+            app, cut_off = create_app(service), service.stop
+        else:
+            flags.replicas = flags.replicas or 1
+            app = gateway = stack.enter_context(cluster(flags))
+            cut_off = gateway.cut_off
+        _run(guarded(app, access), listener, began, cut_off)
     log.info("stopped")
-
-
-def access_for(flags: Namespace, loopback: bool) -> Access:
-    if not (loopback or flags.api_key or flags.allow_anonymous):
-        raise StartupError(
-            f"--host {flags.host} is open to other machines: add --api-key, or --allow-anonymous"
-        )
-    hosts = [name.lower() for name in (flags.host, *flags.allow_host)]
-    return Access(
-        flags.api_key, flags.allow_origin, hosts if loopback or flags.allow_host else None
-    )
 
 
 class _Draining(uvicorn.Server):
@@ -77,6 +75,7 @@ def _run(app: ASGIApp, listener: socket.socket, began: float, cut_off: Callable[
         log_level="warning",
         timeout_keep_alive=75,
         timeout_graceful_shutdown=_DRAIN_SECONDS + 2,
+        lifespan="off",
     )
     server = _Draining(config)
     server.cut_off = cut_off

@@ -48,6 +48,7 @@ class Service:
 
     max_queue: int = 256
     folder: Folder | None = None
+    replica: int | None = None  # its number, in a cluster
     monitor: Monitor = field(default_factory=Monitor)
     _foresight: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
 
@@ -78,9 +79,10 @@ class Service:
             "device_kind": self.backend.device.kind,
             "history": self.planner.history,
             "dtype": limits.dtype,
-            "bits": spec.quantization and spec.quantization.usual.bits,
+            "bits": spec.bits,
             "weight_bytes": spec.weight_bytes(limits.itemsize),
             "cache_bytes": limits.cache_bytes,
+            "tensor_parallel": limits.degree,
             "peak_bytes": self.backend.peak_bytes(),
         }
 

@@ -32,6 +32,13 @@ def find_model(flags: Namespace, backend: Backend) -> ModelFiles:
     files = ModelFiles.find(
         flags.model or (SMALL_MODEL if backend.device.kind == "cpu" else _GPU_MODEL)
     )
+    if generic := files.spec.generic:
+        if not backend.measure:
+            raise StartupError(
+                f"{generic.refusal} by the {backend.name} engine: use a Llama, Mistral or Qwen"
+                " model, or --backend mlx"
+            )
+        files = replace(files, spec=backend.measure(files.folder, files.spec))
     return replace(files, spec=files.spec.quantized(flags.quantize and int(flags.quantize)))
 
 
@@ -50,19 +57,23 @@ def choose_drafts(flags: Namespace, files: ModelFiles) -> tuple[list[Path], bool
     return weights, found and drafts and flags.speculate != "ngram"
 
 
-def open_service(flags: Namespace, backend: Backend) -> Service:
+def open_service(flags: Namespace, backend: Backend, replica: int | None = None) -> Service:
     files, slides = find_model(flags, backend), flags.context_shift == "slide"
     dtype = None if flags.dtype == "auto" else flags.dtype
     sizes = backend.device, flags.parallel, dtype, flags.ctx, flags.cache_memory
-    modes = flags.speculate, flags.deterministic, slides
+    modes = flags.speculate, flags.deterministic, slides, flags.tensor_parallel
     size_for(files.spec, *sizes, *modes)  # before the weights download
     model = Model.load(files, flags.chat_template)
     weights, mtp = choose_drafts(flags, files)
     spec = replace(files.as_stored(weights), mtp=mtp)
     model, limits = replace(model, spec=spec), size_for(spec, *sizes, *modes)
-    limits = replace(limits, archives=bool(flags.disk_cache))
-    form = precision(spec, limits, f"{backend.name} {backend.device.name}")
-    folder = _open_folder(flags, files, weights, form)
+    limits = replace(limits, archives=bool(flags.disk_cache) and not spec.generic)
+    form = precision(
+        spec,
+        limits,
+        f"{backend.name} {backend.device.name}" + f" x{limits.degree}" * (limits.degree > 1),
+    )
+    folder = _open_folder(flags, files, weights, form) if limits.archives else None
     sizes_saved = spec.token_bytes(limits.itemsize), spec.checkpoint_bytes(limits.itemsize)
     records, states = (Records(folder), States(folder, *sizes_saved)) if folder else (None, None)
     planner = Planner(limits, flags.history, flags.transient_tag, flags.context_shift, records)
@@ -71,7 +82,7 @@ def open_service(flags: Namespace, backend: Backend) -> Service:
         backend.name,
         backend.device.name,
         model.name,
-        limits.dtype + (f", {spec.quantization.usual.bits}-bit" if spec.quantization else ""),
+        limits.dtype + (f", {spec.bits}-bit" if spec.bits else ""),
     )
     log.info(
         "context %d tokens, cache %s, parallel %d, history %s",
@@ -91,6 +102,13 @@ def open_service(flags: Namespace, backend: Backend) -> Service:
         log.warning("the cache holds under two contexts, so no cut is prepared while idle")
     if slides and not planner.prepares_cuts:
         log.warning("the cache holds under two contexts, so a slide may have to recompute")
+    if limits.degree > 1:
+        log.info("tensor parallel over %d ranks, each with a cache of that size", limits.degree)
+    if spec.generic:
+        log.warning(
+            "this model runs on mlx-lm's own code, so it lacks speculation, slide, the disk cache,"
+            " tensor parallelism, and batching of requests"
+        )
     if flags.mtp_head and not mtp:
         log.warning("--mtp-head is not used under these flags")
     if not model.template:
@@ -104,14 +122,12 @@ def open_service(flags: Namespace, backend: Backend) -> Service:
 
     thinking = {"on": True, "off": False}.get(flags.thinking)
     worker = Worker(make_engine, limits, states)
-    return Service(model, limits, backend, planner, worker, thinking, flags.max_queue, folder)
+    return Service(
+        model, limits, backend, planner, worker, thinking, flags.max_queue, folder, replica
+    )
 
 
-def _open_folder(
-    flags: Namespace, files: ModelFiles, weights: list[Path], form: str
-) -> Folder | None:
-    if not flags.disk_cache:
-        return None
+def _open_folder(flags: Namespace, files: ModelFiles, weights: list[Path], form: str) -> Folder:
     template, root = template_source(files, flags.chat_template) or "", states_folder(cache_dir())
     name = binding(files.folder, weights, template, form, cache_dir() / "digests")
     log.info("disk cache of up to %s in %s", show_bytes(flags.disk_cache), root)

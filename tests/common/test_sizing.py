@@ -69,3 +69,10 @@ def test_a_model_that_cannot_fit_is_told_the_flag_that_would_help():
     with pytest.raises(StartupError, match=r"needs 50.7 GiB, but 24.0 GiB .* --quantize 4 \(14.1"):
         size_for(SPEC, Device("cuda", "", 24 << 30), 4)
     assert size_for(SPEC.quantized(4), Device("cuda", "", 24 << 30), 4).ctx > 100_000
+
+
+def test_eight_ranks_share_the_weights_and_copy_the_four_kv_heads():
+    with pytest.raises(StartupError, match="needs as many devices, and there are 4"):
+        size_for(SPEC, Device("cuda", "", 24 * GIB, 4), 4, degree=8)
+    limits = size_for(SPEC, Device("cuda", "", 24 * GIB, 8), 4, degree=8)
+    assert limits.cache_bytes // limits.cache_tokens == SPEC.token_bytes(2) // 4

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct as Shape
 
 from tests.common.test_sizing import CONFIG_27B
+from twinkv_common.sharding import Sharding
 from twinkv_common.spec import ModelSpec
 from twinkv_jax import cache, model, mtp
+from twinkv_jax.mesh import Mesh
 from twinkv_jax.packed import pack
 from twinkv_jax.weights import Weights
 
@@ -30,38 +32,49 @@ def weights(spec):
 
 
 def programs(spec, kernels, ctx, rows, width):
-    """By name: the traced program, and the part of the cache that it must update in place."""
-    w, pages = weights(spec), ctx // cache.PAGE
-    held = jax.eval_shape(lambda: cache.empty_cache(spec, 2 * pages, 4, 2))
+    """By name: the program, its arguments, and the part of the cache that it updates in place."""
+    w, pages, net = weights(spec), ctx // cache.PAGE, (spec, kernels)
+    held = cache.empty_cache.eval_shape(spec, 2 * pages, 4, 2)
     batch = model.Batch(*[integers(rows)] * 3, integers(rows, pages))
     tokens, x = integers(rows, width), Shape((rows, width, spec.width), jnp.float32)
     pools = [layer for layer in held if isinstance(layer, cache.KvPool)]
     live = [layer for layer in held if not isinstance(layer, cache.KvPool)]
     saved = integers(-(-spec.checkpoint_bytes(2) // (cache.PAGE * spec.token_bytes(2))))
     head, layers = w._replace(layers=[]), (w.layers[:4], held[:4], x, batch)
-
-    def replay():
-        inputs = model.run_layers.eval_shape(spec, kernels, True, *layers)[2]
-        return model.replay.trace(spec, kernels, w.layers[:3], held[:3], inputs, batch), held[:3]
-
+    gates = Shape((rows, width, spec.delta.value_heads), jnp.float32)
+    inputs = [
+        model.Recurrence(Shape((rows, width, spec.delta.conv_width), jnp.uint16), gates, gates)
+    ] * 3
     return {
-        "begin": lambda: (
-            model.begin.trace(w.embedding, integers(rows, width + 3 + pages), width),
+        "begin": (
+            model.begin,
+            (kernels, w.embedding, integers(rows, width + 3 + pages), width),
             [],
         ),
-        "layers": lambda: (model.run_layers.trace(spec, kernels, False, *layers), held[:4]),
-        "verify": lambda: (model.run_layers.trace(spec, kernels, True, *layers), held[:4]),
-        "replay": replay,
-        "project": lambda: (model.project.trace(kernels, 1e-6, w.norm, w.head, x), []),
-        "follow": lambda: (
-            mtp.follow.trace(spec, kernels, head, *held[-2:], tokens, x, batch),
-            held[-2],
-        ),
-        "guess": lambda: (
-            mtp.guess.trace(spec, kernels, 3, head, *held[-2:], tokens, batch),
-            held[-2],
-        ),
-        "copy": lambda: (cache.copy_page.trace(pools, integers(), integers()), pools),
-        "save": lambda: (cache.save_lane.trace(pools, live, integers(), saved), pools),
-        "restore": lambda: (cache.restore_lane.trace(pools, live, integers(), saved), live),
+        "layers": (model.run_layers, (*net, False, *layers), held[:4]),
+        "verify": (model.run_layers, (*net, True, *layers), held[:4]),
+        "replay": (model.replay, (*net, w.layers[:3], held[:3], inputs, batch), held[:3]),
+        "project": (model.project, (kernels, 1e-6, w.norm, w.head, x), []),
+        "follow": (mtp.follow, (*net, head, *held[-2:], tokens, x, batch), held[-2]),
+        "guess": (mtp.guess, (*net, 3, head, *held[-2:], tokens, batch), held[-2]),
+        "copy": (cache.copy_page, (pools, integers(), integers()), pools),
+        "save": (cache.save_lane, (pools, live, integers(), saved), pools),
+        "restore": (cache.restore_lane, (pools, live, integers(), saved), live),
     }
+
+
+def trace(name, spec, kernels, ctx, shape, degree=1):
+    """The traced program, and one device's part of what it updates in place."""
+    mesh = Mesh(Sharding(spec, degree))
+    kernels = kernels._replace(spread=degree > 1)
+    program, arguments, updated = programs(mesh.sharding.local, kernels, ctx, *shape)[name]
+    if degree == 1:
+        return program.trace(*arguments), updated
+
+    def on_all(leaf):
+        if not isinstance(leaf, Shape):
+            return leaf
+        return Shape((degree * leaf.shape[0], *leaf.shape[1:]), leaf.dtype, sharding=mesh.placement)
+
+    arguments = jax.tree.map(on_all, arguments)
+    return mesh.spread(program, *arguments).trace(*arguments), updated

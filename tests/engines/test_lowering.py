@@ -1,9 +1,14 @@
 """What can be known of the GPU path with no GPU, at the 27B hybrid's shapes."""
 
+import math
+import re
+from dataclasses import replace
+
 import jax
 import pytest
 
-from tests.engines.abstract import SPEC, programs
+from tests.engines.abstract import SPEC, trace
+from twinkv_common.spec import Experts
 from twinkv_jax.kernels import Kernels
 
 GPU = Kernels(cpu=False, block=4096)
@@ -26,7 +31,7 @@ def for_cuda(traced):
     + [("layers", (1, 1), 4), ("layers", PREFILL, 8), ("begin", DECODE, 4)],
 )
 def test_each_step_lowers_for_cuda_and_donates_its_cache(name, shape, bits):
-    traced, updated = programs(SPEC.quantized(bits), GPU, LONG, *shape)[name]()
+    traced, updated = trace(name, SPEC.quantized(bits), GPU, LONG, shape)
     text = for_cuda(traced)
     assert text.count("tf.aliasing_output") == len(jax.tree.leaves(updated))
     assert "twinkv_" not in text, "a CPU kernel is in the GPU's program"
@@ -38,7 +43,7 @@ def test_prefill_lowers_to_cudnn_where_that_is_supported(monkeypatch):
 
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91_200)
     monkeypatch.setattr(cudnn, "check_compute_capability", lambda _: True)
-    traced, _ = programs(SPEC, GPU._replace(fused=True), LONG, *PREFILL)["layers"]()
+    traced, _ = trace("layers", SPEC, GPU._replace(fused=True), LONG, PREFILL)
     assert "dot_product_attention_fwd" in str(traced.jaxpr)
     assert "2048x6x4096xf32" not in for_cuda(traced), "the scores are formed"
 
@@ -49,7 +54,7 @@ def test_prefill_lowers_to_cudnn_where_that_is_supported(monkeypatch):
 def test_once_compiled_the_cache_is_aliased_and_temporaries_ignore_the_context(name, shape):
     temporaries = []
     for ctx in (8192, LONG):
-        traced, updated = programs(SPEC, GPU, ctx, *shape)[name]()
+        traced, updated = trace(name, SPEC, GPU, ctx, shape)
         memory = traced.lower().compile().memory_analysis()
         assert memory.alias_size_in_bytes == sum(
             leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(updated)
@@ -57,3 +62,38 @@ def test_once_compiled_the_cache_is_aliased_and_temporaries_ignore_the_context(n
         temporaries.append(memory.temp_size_in_bytes)
     # Only the block table grows, by 4 bytes a page. One layer's keys would be 400 MiB.
     assert temporaries[1] - temporaries[0] < 64 << 10
+
+
+@pytest.mark.parametrize("name", ["begin", "layers", "project"])
+def test_on_eight_devices_a_decode_step_exchanges_only_activations(name):
+    traced, updated = trace(name, SPEC, GPU, LONG, DECODE, degree=8)
+    assert "all_reduce" in for_cuda(traced) or name == "project"
+    compiled = traced.lower().compile()
+    pattern = (
+        r"= \(?\w+\[([\d,]*)\].* (all-\w+|all-to-all|collective-\w+|reduce-scatter)(?:-start)?\("
+    )
+    exchanged = {
+        (kind, math.prod(map(int, shape.split(","))))
+        for shape, kind in re.findall(pattern, compiled.as_text())
+    }
+    rows = DECODE[0]
+    expected = (
+        ("all-gather", rows * SPEC.vocab)
+        if name == "project"
+        else ("all-reduce", rows * SPEC.width)
+    )
+    assert exchanged == {expected}
+    sizes = (leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(updated))
+    assert compiled.memory_analysis().alias_size_in_bytes == sum(sizes)
+
+
+def test_a_decoded_token_costs_its_active_experts_and_no_others():
+    def cost(count, active):
+        spec = replace(SPEC, width=512, mlp_width=512, experts=Experts(count, active, 8192, True))
+        traced, _ = trace("layers", spec, GPU, 8192, (1, 1))
+        assert for_cuda(traced) and for_cuda(
+            trace("layers", spec.quantized(4), GPU, 8192, PREFILL)[0]
+        )
+        return traced.lower().cost_analysis()["flops"]
+
+    assert cost(256, 8) < 1.05 * cost(32, 8) and cost(256, 8) > 1.5 * cost(256, 4)

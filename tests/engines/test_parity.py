@@ -21,7 +21,10 @@ def worst_error(engine, name):
     return np.abs(np.array(logits)[:, golden["columns"]] - golden["logits"]).max()
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "qwen3_5", "tiny-hybrid"])
+@pytest.mark.parametrize(
+    "name",
+    ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "tiny-hybrid"],
+)
 def test_float32_logits_match_transformers(backend, name):
     assert worst_error(empty_engine(backend, name)[0], name) < 1e-3
 

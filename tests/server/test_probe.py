@@ -104,6 +104,15 @@ def test_a_wrong_state_fails_it(broken, caught):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_it_passes_on_two_ranks(backend):
+    result = probe(
+        backend, "mtp", 2, lambda engine: engine, "--backend", backend, "--tensor-parallel", "2"
+    )
+    assert result.verdict == "passed", table(result)
+
+
+@pytest.mark.slow
 def test_a_shift_that_is_silently_off_fails_it(monkeypatch):
     real = Planner.__init__
     monkeypatch.setattr(Planner, "__init__", lambda self, *given: real(self, *given[:3], "off"))

@@ -48,7 +48,7 @@ def test_it_serves_from_a_lone_sentencepiece_file_and_logs_each_request(folder, 
     [
         ("config.json", None, "no config.json"),
         ("config.json", "{", "not valid JSON"),
-        ("config.json", '{"model_type": "gpt2"}', "'gpt2' is not supported"),
+        ("config.json", '{"model_type": "gpt2"}', "'gpt2' is not supported by the jax engine"),
         ("config.json", '{"model_type": "llama"}', "lacks 'num_hidden_layers'"),
         (
             "config.json",
@@ -86,6 +86,7 @@ def test_a_bad_model_folder(refusal, folder, name, content, cause):
         ([HYBRID, "--context-shift", "slide"], "use rebuild"),
         ([SMOLLM2, "--speculate", "mtp"], "MLX conversions drop it"),
         ([HYBRID, "--mtp-head", "nowhere"], "nowhere is missing"),
+        ([HYBRID, "--tensor-parallel", "3"], "does not divide the model's 4 query heads"),
         (["--history", "fuzzy"], "one of live, exact"),
         (["--transient-tag", "<note>"], "bare name"),
         (["--parallel", "0"], "--parallel"),

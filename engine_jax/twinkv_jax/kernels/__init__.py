@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from twinkv_common.sizing import Limits, round_up
 from twinkv_common.spec import ModelSpec
 
 from ..cache import PAGE, KvPool
-from ..packed import Matrix
+from ..mesh import AXIS
+from ..packed import Matrix, take_rows
 from . import fused, native, xla
 
 
@@ -24,21 +25,44 @@ class Kernels(NamedTuple):
     block: int  # tokens that attention reads at a time
     native: bool = False
     fused: bool = False  # cuDNN's attention, for prefill
+    spread: bool = False  # over several ranks
 
     @staticmethod
     def choose(spec: ModelSpec, limits: Limits) -> "Kernels":
         tuned, whole = os.environ.get("TWINKV_KERNELS") != "xla", round_up(limits.ctx, PAGE)
         if jax.default_backend() == "cpu":
-            return Kernels(True, min(256, whole), native=tuned and native.load())
+            return Kernels(True, min(256, whole), tuned and native.load(), spread=limits.degree > 1)
         # On a GPU each turn of the attention loop costs a round trip to the host.
         block = min(4096, whole)
         suits = tuned and limits.dtype == "bfloat16"
-        return Kernels(False, block, fused=suits and fused.works(spec, block))
+        return Kernels(
+            False, block, fused=suits and fused.works(spec, block), spread=limits.degree > 1
+        )
 
     def settle(self, arrays: Any) -> None:
         """Called with the weights, once they are loaded."""
-        if self.native:
+        if self.native and not self.spread:
             native.use_huge_pages(arrays)
+
+    @property
+    def tiles_at_once(self) -> int | None:
+        """Of experts. A CPU is kept busy by one."""
+        return None if self.cpu else 64
+
+    def total(self, x: Array) -> Array:
+        """The sum of the ranks' parts of a block's output."""
+        return lax.psum(x, AXIS) if self.spread else x  # type: ignore[no-untyped-call]
+
+    def embed(self, embedding: Matrix, tokens: Array) -> Array:
+        if not self.spread:
+            return take_rows(embedding, tokens)
+        size = len(jax.tree.leaves(embedding)[0])
+        is_own = tokens // size == lax.axis_index(AXIS)
+        return self.total(jnp.where(is_own[..., None], take_rows(embedding, tokens % size), 0))
+
+    def logits(self, x: Array, head: Matrix) -> Array:
+        own = self.matmul(x, head)
+        return lax.all_gather(own, AXIS, axis=own.ndim - 1, tiled=True) if self.spread else own
 
     def matmul(self, x: Array, weight: Matrix) -> Array:
         """`x [..., in]` by `weight [out, in]`, accumulated in float32."""

@@ -42,7 +42,8 @@ class Summary:
 
 
 class Memory:
-    def __init__(self) -> None:
+    def __init__(self, replica: int | None = None) -> None:
+        self.id_prefix = "" if replica is None else f"{replica}x"  # by which a gateway finds it
         self._lock = threading.Lock()
         self._summaries = cachetools.LRUCache[str, Summary](_SUMMARIES)
         self._histories = cachetools.LRUCache[str, tuple[Message, ...]](_STORED_CHARACTERS, _size)

@@ -102,7 +102,11 @@ class ResponsesWriter(BlockWriter):
         yield self._event("failed", response=self._response("failed") | {"error": details})
 
     def _response(self, status: str) -> Json:
-        head = {"id": f"resp_{self._token}", "object": "response", "created_at": self._created}
+        head = {
+            "id": f"resp_{self._memory.id_prefix}{self._token}",
+            "object": "response",
+            "created_at": self._created,
+        }
         empty: Json = {"output": [], "usage": None, "error": None, "incomplete_details": None}
         return {**head, "status": status, **self._echo.settings, **empty}
 

@@ -15,7 +15,7 @@ _SETTINGS = ("config.json", "tokenizer.json", "tokenizer.model", "tokenizer_conf
 
 
 def precision(spec: ModelSpec, limits: Limits, device: str) -> str:
-    packed = f", {spec.quantization.usual.bits}-bit" if spec.quantization else ""
+    packed = f", {spec.bits}-bit" if spec.bits else ""
     # Another device, or other shapes, would give other bits.
     exact = f", deterministic in {limits.chunk} of {limits.ctx} on {device}" * limits.deterministic
     return f"{limits.dtype}{packed}{', mtp' * spec.mtp}{exact}"

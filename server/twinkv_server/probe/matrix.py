@@ -72,7 +72,9 @@ class Probe:
             )
         choose_drafts(flags, files)  # so that a missing head stops the probe at once
         dtype = None if flags.dtype == "auto" else flags.dtype
-        self._dtype = size_for(files.spec, backend.device, 2, dtype).dtype
+        self._dtype = size_for(
+            files.spec, backend.device, 2, dtype, degree=flags.tensor_parallel
+        ).dtype
         self._cells: list[Cell] = []
         self._scripts: list[list[str]] = []
         self._sizes: list[int] = []

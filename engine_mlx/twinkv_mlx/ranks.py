@@ -1,0 +1,139 @@
+"""Tensor parallelism over `mlx.distributed`. Rank 0 leads: the others repeat its every call."""
+
+import io
+import json
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from twinkv_common.engine import CacheFullError
+from twinkv_common.errors import StartupError
+from twinkv_common.sizing import Limits
+from twinkv_common.spec import ModelSpec
+
+from .engine import MlxEngine
+
+_local_ranks: list["subprocess.Popen[bytes]"] = []
+
+
+def is_follower() -> bool:
+    """Under `mlx.launch`, every machine runs the same command."""
+    return os.environ.get("MLX_RANK", "0") != "0"
+
+
+class Leader:
+    """An `Engine`."""
+
+    def __init__(self, files: list[Path], spec: ModelSpec, limits: Limits) -> None:
+        if (size := _join(limits.degree).size()) != limits.degree:
+            raise StartupError(f"{size} ranks were launched: use --tensor-parallel {size}")
+        _broadcast(("load", (list(map(str, files)), spec, limits)))
+        self._engine, self._in_step = MlxEngine(files, spec, limits), True
+
+    def __getattr__(self, name: str) -> Any:
+        own = getattr(self._engine, name)
+        if name == "used_bytes" or not callable(own):
+            return own
+
+        def on_all(*arguments: Any) -> Any:
+            # After a failure the others may be waiting in any collective, so there is no recovery.
+            if not self._in_step or any(rank.poll() is not None for rank in _local_ranks):
+                raise RuntimeError("a rank has failed")
+            self._in_step = False
+            _broadcast((name, arguments))
+            try:
+                result = own(*arguments)
+            except CacheFullError:
+                self._in_step = True
+                raise
+            self._in_step = True
+            return result
+
+        return on_all
+
+
+def follow(own_files: Callable[[], list[Path]] | None = None) -> None:
+    """Until the process is ended. Another machine has the weights at paths of its own."""
+    mx.distributed.init(strict=True)
+    files, engine = own_files and own_files(), None
+    while True:
+        name, arguments = _broadcast(None)
+        if name == "load":
+            del engine
+            engine = MlxEngine(files or list(map(Path, arguments[0])), *arguments[1:])
+        else:
+            with suppress(CacheFullError):  # as it was on every rank
+                getattr(engine, name)(*arguments)
+
+
+@cache
+def _join(degree: int) -> mx.distributed.Group:
+    if "MLX_RANK" in os.environ:
+        return mx.distributed.init(strict=True)
+    with ExitStack() as stack, tempfile.NamedTemporaryFile("w") as hosts:
+        probes = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(degree)
+        ]
+        json.dump([[f"127.0.0.1:{probe.getsockname()[1]}"] for probe in probes], hosts)
+        hosts.flush()
+        stack.close()
+        for rank in range(1, degree):
+            env = os.environ | {"MLX_RANK": str(rank), "MLX_HOSTFILE": hosts.name}
+            # In a session of its own, so that Ctrl-C lets the leader drain and save first.
+            _local_ranks.append(
+                subprocess.Popen(
+                    [sys.executable, "-m", __name__],
+                    stdin=subprocess.PIPE,
+                    env=env,
+                    start_new_session=True,
+                )
+            )
+        os.environ.update(MLX_RANK="0", MLX_HOSTFILE=hosts.name)
+        return mx.distributed.init(strict=True, backend="ring")
+
+
+class _PlainData(pickle.Unpickler):
+    """Builds the core's types and arrays, and calls nothing else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        core = module.startswith("twinkv_common.") and name.isidentifier() and name[0].isupper()
+        array = module.startswith("numpy") and name in (
+            "dtype",
+            "ndarray",
+            "_frombuffer",
+            "_reconstruct",
+        )
+        if not (core or array or (module, name) == ("builtins", "range")):
+            raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
+        return super().find_class(module, name)
+
+
+def _broadcast(message: Any) -> Any:
+    """The others add zeros to the leader's bytes. On the CPU, since Metal gives up on a wait."""
+
+    def total(part: mx.array) -> mx.array:
+        return mx.distributed.all_sum(part, stream=mx.cpu)
+
+    with mx.stream(mx.cpu):
+        data = np.frombuffer(b"" if message is None else pickle.dumps(message, 5), np.uint8)
+        size = int(total(mx.array([len(data)], mx.int64)).item())  # type: ignore[arg-type]
+        received = np.array(total(mx.array(data) if len(data) else mx.zeros(size, mx.uint8)))
+    return message or _PlainData(io.BytesIO(received.tobytes())).load()
+
+
+if __name__ == "__main__":
+    # The leader holds this pipe, so its end is ours, however it comes.
+    threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()
+    follow()

@@ -1,0 +1,1 @@
+"""Several replicas on Ray Serve, behind one gateway."""

@@ -1,0 +1,78 @@
+"""Several ranks against one: JAX on virtual devices, MLX on local processes."""
+
+import numpy as np
+import pytest
+
+from tests.engines.test_contract import computed, text
+from tests.engines.test_parity import worst_error
+from tests.engines.test_quantization import TOKENS
+from tests.models import HYBRID, RAW, empty_engine, feed, load_engine, source_of
+from twinkv_common.engine import Row
+from twinkv_common.errors import StartupError
+
+BOTH = [("jax", 2), ("mlx", 2)]
+
+
+@pytest.mark.parametrize(
+    ("backend", "degree", "name"),
+    [(*ranks, name) for ranks in BOTH for name in ("llama", "qwen3_5_moe")] + [("jax", 4, "qwen3")],
+)
+def test_logits_match_transformers(backend, degree, name):
+    """At four, each of the two KV heads is on two ranks."""
+    assert worst_error(load_engine(backend, source_of(name), degree=degree)[0], name) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("backend", "degree", "name"), [*((*ranks, "qwen3_5") for ranks in BOTH), ("jax", 4, "qwen3")]
+)
+def test_a_state_saved_at_one_degree_opens_at_another(backend, degree, name):
+    engines = [empty_engine("mlx", name), load_engine(backend, source_of(name), degree=degree)]
+    for (source, limits), (target, _) in (engines, engines[::-1]):
+        sequence, saved = computed(source, limits, text(70, 0))
+        target.start(1, target.open(None, 0, 99), None, RAW, [], [])
+        target.restore(1, source.export(sequence, range(70)), range(70))
+        if limits.recurrent:
+            target.restore(1, source.export(saved, range(0)), range(0))
+        np.testing.assert_allclose(feed(target, 1, [5]), feed(source, 0, [5]), atol=1e-3)
+
+
+@pytest.mark.parametrize(("backend", "degree"), BOTH)
+def test_drafts_from_the_head_are_those_of_one_device(backend, degree):
+    results = []
+    for engine, _ in (
+        load_engine("mlx", HYBRID, mtp=True),
+        load_engine(backend, HYBRID, mtp=True, degree=degree),
+    ):
+        engine.start(0, engine.open(None, 0, 99), None, RAW, TOKENS, [])
+        feed(engine, 0, TOKENS)
+        draft = engine.draft({0: 7})[0]
+        engine.step([Row(0, [7, *draft], True, drafted=len(draft))])
+        engine.commit({0: 2})
+        results.append([*draft, *feed(engine, 0, [9])])
+    np.testing.assert_allclose(*results, atol=1e-3)
+
+
+@pytest.mark.parametrize(("backend", "degree"), BOTH)
+def test_a_slide_is_that_of_one_device(backend, degree):
+    results = []
+    for engine, limits in (
+        empty_engine("mlx", "llama"),
+        load_engine(backend, source_of("llama"), degree=degree),
+    ):
+        sequence, _ = computed(engine, limits, text(70, 0))
+        engine.start(1, engine.slide(sequence, [range(9), range(30, 70)], 99), None, RAW, [], [])
+        results.append(feed(engine, 1, [5]))
+    np.testing.assert_allclose(*results, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "degree", "bits", "cause"),
+    [
+        ("llama", 3, None, "4 query heads"),
+        ("qwen3_5", 4, None, "2 recurrent key heads"),
+        ("qwen3", 2, 4, "quantised groups"),
+    ],
+)
+def test_a_degree_that_cannot_work(name, degree, bits, cause):
+    with pytest.raises(StartupError, match=cause):
+        load_engine("jax", source_of(name), degree=degree, bits=bits)
