@@ -25,9 +25,7 @@ class Rope:
         if kind in ("default", "mrope"):  # on text, the three axes of M-RoPE agree
             return Rope(tuple(plain))
         if kind not in ("linear", "llama3", "yarn"):
-            raise ArchitectureError(
-                f"the RoPE type {kind!r} is not supported: use linear, llama3 or yarn"
-            )
+            raise ArchitectureError(f"the RoPE type {kind!r} is not supported")
         factor = float(settings["factor"])
         trained = settings.get(
             "original_max_position_embeddings", config["max_position_embeddings"]

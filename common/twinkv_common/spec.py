@@ -23,6 +23,12 @@ _ARCHITECTURES: dict[str, Architecture] = {
 }
 
 
+_LIMIT_KEYS = (
+    *("max_position_embeddings", "n_positions", "n_ctx", "max_seq_len", "seq_length"),
+    *("max_context_length", "max_sequence_length", "model_max_length"),
+)
+
+
 @dataclass(frozen=True)
 class DeltaNet:
     key_heads: int
@@ -201,7 +207,7 @@ class ModelSpec:
 
 
 def _generic(config: Mapping[str, Any], generic: Generic) -> ModelSpec:
-    limits = (config.get(key) for key in ("max_position_embeddings", "n_positions", "max_seq_len"))
+    limits = (config.get(key) for key in _LIMIT_KEYS)
     positions = int(next(filter(None, limits), 2**17))  # a state-space model has no limit
     return ModelSpec(
         "generic",

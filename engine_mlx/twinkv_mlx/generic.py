@@ -15,7 +15,7 @@ import mlx.core as mx
 from mlx.nn.layers.quantized import quantize
 from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache, make_prompt_cache
-from mlx_lm.utils import load_model, maybe_set_recommended_wired_limit
+from mlx_lm.utils import _get_classes, load_model, maybe_set_recommended_wired_limit
 
 from twinkv_common.engine import CacheFullError, Row, Sample, Sampling
 from twinkv_common.errors import StartupError
@@ -31,7 +31,7 @@ _SLACK = 512  # a sliding window also holds the last chunk
 def measure(folder: Path, spec: ModelSpec) -> ModelSpec:
     """Sizes from the shapes of two short runs, which MLX knows without computing them."""
     assert spec.generic
-    model, config = _load(folder, mx.float32, strict=False)
+    model, config = _load(folder, mx.float32, strict=False, get_model_classes=_without_weights)
     cache, sizes = make_prompt_cache(model), []
     for _ in range(2):
         logits = model(mx.zeros((1, _TRIAL), mx.int32), cache=cache)
@@ -56,9 +56,15 @@ def measure(folder: Path, spec: ModelSpec) -> ModelSpec:
     return replace(spec, vocab=logits.shape[-1], generic=generic)
 
 
-def _load(folder: Path, dtype: mx.Dtype, strict: bool) -> tuple[Any, dict[str, Any]]:
+def _without_weights(config: dict[str, Any]) -> tuple[type, type]:
+    """They may not have been downloaded, and some models cannot tidy an empty checkpoint."""
+    model, arguments = _get_classes(config)
+    return type("Unloaded", (model,), {"sanitize": lambda self, weights: {}}), arguments
+
+
+def _load(folder: Path, dtype: mx.Dtype, **options: Any) -> tuple[Any, dict[str, Any]]:
     try:
-        model, config = load_model(folder, lazy=True, strict=strict)
+        model, config = load_model(folder, lazy=True, **options)
     except Exception as error:  # each architecture checks its config in its own way
         cause = " ".join(str(error).split())[:200]
         raise StartupError(f"mlx-lm cannot load this model ({cause})") from error

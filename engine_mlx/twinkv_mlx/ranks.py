@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import os
 import pickle
 import socket
@@ -9,11 +10,12 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import mlx.core as mx
 import numpy as np
@@ -25,12 +27,32 @@ from twinkv_common.spec import ModelSpec
 
 from .engine import MlxEngine
 
-_local_ranks: list["subprocess.Popen[bytes]"] = []
+log = logging.getLogger("twinkv")
+
+_LONGEST_CALL_SECONDS = 600
 
 
 def is_follower() -> bool:
     """Under `mlx.launch`, every machine runs the same command."""
     return os.environ.get("MLX_RANK", "0") != "0"
+
+
+class _Watch:
+    """MLX waits for a lost rank for ever, and cannot be interrupted. So the process ends."""
+
+    deadline: float | None = None
+    local_ranks: ClassVar[list["subprocess.Popen[bytes]"]] = []
+
+    @classmethod
+    def run(cls) -> None:
+        while not (ended := [n for n, p in enumerate(cls.local_ranks, 1) if p.poll() is not None]):
+            if (deadline := cls.deadline) and time.monotonic() > deadline:
+                break
+            time.sleep(0.2)
+        log.error(
+            "%s, so the server stops", f"rank {ended[0]} has ended" if ended else "a rank is silent"
+        )
+        os._exit(1)
 
 
 class Leader:
@@ -49,15 +71,17 @@ class Leader:
 
         def on_all(*arguments: Any) -> Any:
             # After a failure the others may be waiting in any collective, so there is no recovery.
-            if not self._in_step or any(rank.poll() is not None for rank in _local_ranks):
+            if not self._in_step:
                 raise RuntimeError("a rank has failed")
-            self._in_step = False
-            _broadcast((name, arguments))
+            self._in_step, _Watch.deadline = False, time.monotonic() + _LONGEST_CALL_SECONDS
             try:
+                _broadcast((name, arguments))
                 result = own(*arguments)
             except CacheFullError:
                 self._in_step = True
                 raise
+            finally:
+                _Watch.deadline = None
             self._in_step = True
             return result
 
@@ -80,6 +104,7 @@ def follow(own_files: Callable[[], list[Path]] | None = None) -> None:
 
 @cache
 def _join(degree: int) -> mx.distributed.Group:
+    threading.Thread(target=_Watch.run, daemon=True).start()
     if "MLX_RANK" in os.environ:
         return mx.distributed.init(strict=True)
     with ExitStack() as stack, tempfile.NamedTemporaryFile("w") as hosts:
@@ -92,7 +117,7 @@ def _join(degree: int) -> mx.distributed.Group:
         for rank in range(1, degree):
             env = os.environ | {"MLX_RANK": str(rank), "MLX_HOSTFILE": hosts.name}
             # In a session of its own, so that Ctrl-C lets the leader drain and save first.
-            _local_ranks.append(
+            _Watch.local_ranks.append(
                 subprocess.Popen(
                     [sys.executable, "-m", __name__],
                     stdin=subprocess.PIPE,

@@ -13,6 +13,10 @@ from tests.models import HYBRID
 from tests.server.test_real_models import GO, forget_states, logprobs, reminded
 from tests.serving import reply_of, serving, system, user
 from twinkv_common.errors import StartupError
+from twinkv_server.backends import select_backend
+from twinkv_server.cli import parse
+from twinkv_server.probe.matrix import Probe, table
+from twinkv_server.startup import find_model
 
 SMALL = {
     "vocab_size": 832,
@@ -110,3 +114,25 @@ def test_rebuild_goes_on_past_the_context(folder):
 def test_what_it_cannot_do_stops_start_up(folder, flags, cause):
     with pytest.raises(StartupError, match=cause), serving(folder, "--backend", *flags):
         pass
+
+
+def test_a_model_is_sized_before_its_weights_are_there(tmp_path):
+    text = SMALL | CONFIGS["gemma3_text"] | {"model_type": "gemma3_text"}
+    config = {"model_type": "gemma3", "vocab_size": 832, "text_config": text}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    spec = find_model(parse(["serve", str(tmp_path)]), select_backend("mlx", tmp_path)).spec
+    assert (spec.vocab, spec.token_bytes(2)) == (832, 2 * 2 * 2 * 16 * 2) and spec.checkpoint_bytes(
+        2
+    )
+
+
+@pytest.mark.slow
+def test_the_trained_hybrid_passes_the_probe_on_the_generic_path(tmp_path):
+    folder = shutil.copytree(HYBRID, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["use_sliding_window"] = True  # which we refuse, and mlx-lm ignores
+    (folder / "config.json").write_text(json.dumps(config))
+    result = Probe(
+        parse(["probe", str(folder), "--branches", "2"]), select_backend("mlx", tmp_path)
+    ).run()
+    assert (result.verdict, result.settings["speculate"]) == ("passed", "off"), table(result)

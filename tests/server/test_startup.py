@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from tests.models import CACHE_DIR, HYBRID, SMOLLM2
@@ -162,3 +163,14 @@ def test_doctor_says_what_to_install():
         [sys.executable, "-c", script, "doctor"], capture_output=True, text=True, check=False
     )
     assert result.returncode == 1 and "'.[jax]'" in result.stdout and "'.[mlx]'" in result.stdout
+
+
+def test_a_server_that_loses_a_rank_stops_and_says_so(tmp_path):
+    arguments = [*COMMAND, "serve", HYBRID, "--backend", "mlx", "--tensor-parallel", "2"]
+    with command(arguments, tmp_path / "log") as server:
+        assert reply_of(server.chat(user("Thank you.")))["content"] == "You are welcome."
+        with server.chat(user("Go on."), stream=True, logit_bias={"3": -100}):
+            [rank] = psutil.Process(server.process.pid).children()
+            rank.kill()
+            assert server.process.wait(30) == 1
+    assert "rank 1 has ended" in server.log.read_text()

@@ -55,13 +55,20 @@ def cluster(flags: Namespace) -> Iterator["Gateway"]:
             )
         log.info("starting %d replicas, on %s", flags.replicas, "GPUs" if found else "CPUs")
         logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
+        named = ray.util.list_named_actors(all_namespaces=True)
+        was_running = any(actor["namespace"] == "serve" for actor in named)
         serve.start(proxy_location="Disabled")
         token = secrets.token_hex(4)  # a shared cluster may run other applications
         targets = [
             serve.RunTarget(one, f"twinkv-{token}-{number}", route_prefix=None)
             for number, one in enumerate(deployments(flags, needed * bool(found)))
         ]
-        stack.callback(_remove, serve, [target.name for target in targets], bool(flags.ray_address))
+        stack.callback(
+            _remove,
+            serve,
+            [target.name for target in targets],
+            bool(flags.ray_address) and not was_running,
+        )
         try:
             handles = serve.run_many(targets)
         except RuntimeError as error:
@@ -103,10 +110,10 @@ def _join(ray: Any, address: str) -> None:
         raise StartupError(f"no Ray answers at {address} ({cause}): check --ray-address") from error
 
 
-def _remove(serve: Any, names: list[str], joined: bool) -> None:
+def _remove(serve: Any, names: list[str], started_there: bool) -> None:
     for name in names:
         serve.delete(name, _blocking=False)
     for name in names:
         serve.delete(name)
-    if joined and not serve.status().applications:
+    if started_there and not serve.status().applications:
         serve.shutdown()

@@ -27,7 +27,7 @@ class Forwarded(NamedTuple):
 
 class Replica:
     def __init__(self, flags: Namespace, number: int) -> None:
-        if ray.util.get_node_ip_address() == "127.0.0.1":
+        if ray.util.get_node_ip_address() == "127.0.0.1":  # type: ignore[no-untyped-call]
             _keep_serve_on_loopback()
         handler = logging.StreamHandler(sys.__stderr__)  # which Ray forwards, and Serve replaces
         handler.setFormatter(logging.Formatter(f"replica {number}: %(message)s"))

@@ -75,6 +75,7 @@ class Probe:
         self._dtype = size_for(
             files.spec, backend.device, 2, dtype, degree=flags.tensor_parallel
         ).dtype
+        self._speculate = "off" if files.spec.generic else flags.speculate  # which has no drafts
         self._cells: list[Cell] = []
         self._scripts: list[list[str]] = []
         self._sizes: list[int] = []
@@ -86,9 +87,7 @@ class Probe:
         }
 
     def run(self) -> Result:
-        return Result(
-            self._verdict(), self._cells, self._settings | {"speculate": self._flags.speculate}
-        )
+        return Result(self._verdict(), self._cells, self._settings | {"speculate": self._speculate})
 
     def _verdict(self) -> str:
         with self._server(self._control_ctx, "off", "off") as remote:
@@ -97,7 +96,9 @@ class Probe:
         with self._server(self._ctx, "off", "off") as remote:
             if self._gate(remote).faults:
                 return "void"
-        for letter, speculate in (("A", self._flags.speculate), ("C", "off")):
+        for letter, speculate in [("A", self._speculate)] * (self._speculate != "off") + [
+            ("C", "off")
+        ]:
             with self._server(self._ctx, "rebuild", speculate, audit=f"{letter} logits") as remote:
                 alone, together = (
                     self._cell(f"{letter}{count}", remote, count) for count in (1, 2)
