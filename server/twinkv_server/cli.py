@@ -1,6 +1,7 @@
 """The `twinkv` command."""
 
 import argparse
+import io
 import logging
 import os
 import shlex
@@ -32,6 +33,8 @@ _URL = matching(r"https?://\S+", "a URL, such as http://127.0.0.1:8000")
 
 def main(arguments: Sequence[str] | None = None) -> None:
     flags = parse(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model's text need not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("twinkv").setLevel(logging.INFO)
     try:
