@@ -19,6 +19,7 @@ from twinkv_common.spans import SpanScanner
 from twinkv_common.visible import chain, conversation_key
 
 _LANES, _AT_ONCE, _LONGEST = 4, 10, 150  # conversations at once on each replica; turns in one
+_BUDGET = 60_000  # tokens; about half of what a replica's conversations come to
 _RULES = system("You are a careful agent. " * 8)
 
 
@@ -39,9 +40,9 @@ class _Client:
     context: int = 0  # at the end of its last turn
 
 
-def simulate(replicas: int, conversations: int, affinity: bool) -> Outcome:
+def simulate(replicas: int, conversations: int, affinity: bool, budget: int = _BUDGET) -> Outcome:
     rng, router, scanner = random.Random(0), Router(replicas, _LANES), SpanScanner()
-    limits = {"ctx": 16_384, "lanes": _LANES, "chunk": 256, "cache_bytes": 24_000}
+    limits = {"ctx": 16_384, "lanes": _LANES, "chunk": 256, "cache_bytes": budget}
     cores: list[Any] = [Core(True, reply_length=2, **limits) for _ in range(replicas)]
     lengths = [min(int(2 * rng.paretovariate(1.3)), _LONGEST) for _ in range(conversations)]
     waiting = [_Client(number, turns) for number, turns in enumerate(lengths)]
@@ -81,14 +82,17 @@ def simulate(replicas: int, conversations: int, affinity: bool) -> Outcome:
 
 
 def main() -> None:
-    ours, round_robin = (simulate(64, 10_000, affinity) for affinity in (True, False))
-    for name, outcome in (("twinkv", ours), ("round-robin", round_robin)):
+    outcomes = []
+    for name in ("twinkv", "round-robin"):
+        outcomes.append(outcome := simulate(64, 10_000, name == "twinkv"))
         print(
             f"{name}, simulated: {outcome.warm:.1%} of {outcome.follow_ups} follow-up turns warm;"
             f" the busiest replica has {outcome.most_requests:.2f} of the mean in requests and"
             f" {outcome.most_tokens:.2f} in tokens; {outcome.tokens} tokens computed;"
-            f" {outcome.evictions} conversations evicted"
+            f" {outcome.evictions} conversations evicted",
+            flush=True,
         )
+    ours = outcomes[0]
     met = ours.warm >= 0.95 and max(ours.most_requests, ours.most_tokens) <= 1.25
     sys.exit(0 if met else "a target was missed")
 

@@ -88,11 +88,15 @@ class Leader:
         return on_all
 
 
-def follow(own_files: Callable[[], list[Path]] | None = None) -> None:
+def follow(
+    own_files: Callable[[], list[Path]] | None = None, wait: Callable[[], object] | None = None
+) -> None:
     """Until the process is ended. Another machine has the weights at paths of its own."""
     mx.distributed.init(strict=True)
     files, engine = own_files and own_files(), None
     while True:
+        if wait:
+            wait()
         name, arguments = _broadcast(None)
         if name == "load":
             del engine
@@ -148,6 +152,10 @@ class _PlainData(pickle.Unpickler):
 def _broadcast(message: Any) -> Any:
     """The others add zeros to the leader's bytes. On the CPU, since Metal gives up on a wait."""
 
+    for rank in _Watch.local_ranks:
+        assert rank.stdin
+        os.write(rank.stdin.fileno(), b".")
+
     def total(part: mx.array) -> mx.array:
         return mx.distributed.all_sum(part, stream=mx.cpu)
 
@@ -158,7 +166,18 @@ def _broadcast(message: Any) -> Any:
     return message or _PlainData(io.BytesIO(received.tobytes())).load()
 
 
+def _follow_locally() -> None:
+    """MLX spins while it waits, so a byte on the leader's pipe announces each call."""
+    calls = threading.Semaphore(0)
+
+    def listen() -> None:
+        while os.read(0, 1):
+            calls.release()
+        os._exit(0)  # the leader has ended, however that came
+
+    threading.Thread(target=listen, daemon=True).start()
+    follow(wait=calls.acquire)
+
+
 if __name__ == "__main__":
-    # The leader holds this pipe, so its end is ours, however it comes.
-    threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()
-    follow()
+    _follow_locally()

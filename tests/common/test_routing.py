@@ -1,5 +1,7 @@
 from collections import Counter
 
+import pytest
+
 from bench.cluster_simulation import simulate
 from twinkv_common.routing import Router
 
@@ -43,6 +45,7 @@ def test_a_pinned_request_goes_to_its_holder_and_none_up_is_none():
     assert router.place(b"a", pinned=2) is None
 
 
+@pytest.mark.slow
 def test_a_small_simulation_is_warm_where_round_robin_is_not():
-    ours, round_robin = (simulate(8, 400, affinity) for affinity in (True, False))
+    ours, round_robin = (simulate(8, 400, affinity, budget=24_000) for affinity in (True, False))
     assert ours.warm > 0.95 and ours.evictions and round_robin.warm < 0.3

@@ -13,7 +13,7 @@ from tests.models import BACKENDS, FIXTURES, load_engine
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("degree", [1, 2])
+@pytest.mark.parametrize("degree", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_packed_experts_match_stock_mlx_lm(backend, degree, tmp_path):
     config = json.loads((FIXTURES / "golden" / "qwen3_moe" / "config.json").read_text())
     config |= {"hidden_size": 64, "head_dim": 32, "moe_intermediate_size": 128, "num_experts": 6}

@@ -23,7 +23,16 @@ def worst_error(engine, name):
 
 @pytest.mark.parametrize(
     "name",
-    ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "tiny-hybrid"],
+    [
+        "llama",
+        pytest.param("mistral", marks=pytest.mark.slow),
+        "qwen2",
+        "qwen3",
+        "qwen3_moe",
+        "qwen3_5",
+        pytest.param("qwen3_5_moe", marks=pytest.mark.slow),
+        "tiny-hybrid",
+    ],
 )
 def test_float32_logits_match_transformers(backend, name):
     assert worst_error(empty_engine(backend, name)[0], name) < 1e-3

@@ -47,7 +47,7 @@ def test_a_checkpoint_that_mlx_lm_quantised(backend, bits, group, predicate, tmp
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("bits", [pytest.param(8, marks=pytest.mark.slow), 4])
 def test_quantising_at_load_gives_the_model_that_mlx_lm_would(backend, bits, tmp_path):
     theirs = converted(HYBRID, tmp_path, bits)
     ours = last_logits(load_engine(backend, HYBRID, bits=bits, mtp=True)[0])

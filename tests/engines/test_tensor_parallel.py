@@ -15,7 +15,8 @@ BOTH = [("jax", 2), ("mlx", 2)]
 
 @pytest.mark.parametrize(
     ("backend", "degree", "name"),
-    [(*ranks, name) for ranks in BOTH for name in ("llama", "qwen3_5_moe")] + [("jax", 4, "qwen3")],
+    [(*ranks, name) for ranks in BOTH for name in ("llama", "qwen3_5_moe")]
+    + [pytest.param("jax", 4, "qwen3", marks=pytest.mark.slow)],
 )
 def test_logits_match_transformers(backend, degree, name):
     """At four, each of the two KV heads is on two ranks."""
@@ -25,6 +26,7 @@ def test_logits_match_transformers(backend, degree, name):
 @pytest.mark.parametrize(
     ("backend", "degree", "name"), [*((*ranks, "qwen3_5") for ranks in BOTH), ("jax", 4, "qwen3")]
 )
+@pytest.mark.slow
 def test_a_state_saved_at_one_degree_opens_at_another(backend, degree, name):
     engines = [empty_engine("mlx", name), load_engine(backend, source_of(name), degree=degree)]
     for (source, limits), (target, _) in (engines, engines[::-1]):
@@ -37,6 +39,7 @@ def test_a_state_saved_at_one_degree_opens_at_another(backend, degree, name):
 
 
 @pytest.mark.parametrize(("backend", "degree"), BOTH)
+@pytest.mark.slow
 def test_drafts_from_the_head_are_those_of_one_device(backend, degree):
     results = []
     for engine, _ in (
@@ -53,6 +56,7 @@ def test_drafts_from_the_head_are_those_of_one_device(backend, degree):
 
 
 @pytest.mark.parametrize(("backend", "degree"), BOTH)
+@pytest.mark.slow
 def test_a_slide_is_that_of_one_device(backend, degree):
     results = []
     for engine, limits in (

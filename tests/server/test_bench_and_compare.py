@@ -27,6 +27,7 @@ def test_every_work_at_a_url_and_one_that_cannot_run(tmp_path, capsys):
     assert "4 streams" in "".join(ElementTree.parse(tmp_path / "bench.svg").getroot().itertext())
 
 
+@pytest.mark.slow
 def test_it_starts_twinkv_and_an_absent_peer_is_not_run(tmp_path, capsys):
     contestants = ["--twinkv=--backend mlx", "--peer", "llama.cpp"]
     few = ["--only", "decode", "--rounds", "1", "--tokens", "8"]
@@ -50,6 +51,7 @@ def compare(capsys, folder, *arguments):
     return capsys.readouterr().out, (folder / "page.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_engines_agree_on_the_hybrid(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("TWINKV_CACHE_DIR", str(CACHE_DIR))
     (tmp_path / "turns").write_text("Hello.\nThank you.\n\n<script>alert(1)</script>\n")

@@ -48,14 +48,9 @@ def next_turn(server, request):
     return server.chat(*request, max_tokens=4, logprobs=True)
 
 
-@pytest.mark.parametrize(
-    ("name", "backend"),
-    [
-        ("tiny-hybrid", "mlx"),
-        pytest.param("tiny-hybrid", "jax", marks=pytest.mark.slow),
-        *(pytest.param("smollm2", backend, marks=pytest.mark.slow) for backend in BACKENDS),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", ["tiny-hybrid", "smollm2"])
 def test_after_a_kill_the_next_turn_is_warm_on_either_engine(cache, name, backend):
     flags = ("--dtype", "float32", "--cache-memory", "64MiB")
     with process(cache, source_of(name), backend, *flags, *ON) as server:
