@@ -14,7 +14,10 @@ from typing import NamedTuple
 
 from .engine import CacheFullError, Engine
 
-_SUPERSEDED, _ONE_OFF, _LASTING = range(3)  # the order of eviction; within each, the oldest first
+_SUPERSEDED, _LASTING = range(2)  # the order of eviction; within each, the oldest first
+# A short first request may be a title or the start of a chat. It seems some turns older than it
+# is, and ages this many times as fast, so it goes before live conversations but after dead ones.
+_ONE_OFF_HEAD_START, _ONE_OFF_AGEING = 64, 4
 # A hybrid can shrink only to a checkpoint, so some are kept along each conversation. They stand
 # this many times their own cost apart.
 _MILESTONE_SPACING = 8
@@ -206,13 +209,16 @@ class PrefixTree:
 
         The tree must not change in other ways between steps.
         """
+        now = next(self._clock)
         heap = [
-            (_worth(n), id(n), n) for n in self.nodes() if _holds_something(n) and n is not spare
+            (_worth(n, now), id(n), n)
+            for n in self.nodes()
+            if _holds_something(n) and n is not spare
         ]
         heapq.heapify(heap)
         while heap:
             worth, _, node = heapq.heappop(heap)
-            if not _holds_something(node) or worth != _worth(node):
+            if not _holds_something(node) or worth != _worth(node, now):
                 continue  # it has since inherited a sequence, and stands in the heap again
             if node.unsaved and node.lasting:
                 self.before_eviction(self._space_of(node), node)
@@ -224,7 +230,7 @@ class PrefixTree:
                 node.sequence = None
                 heir = self._bequeath(sequence, node if node.leases else _detach(node))
                 if heir and heir is not spare:
-                    heapq.heappush(heap, (_worth(heir), id(heir), heir))
+                    heapq.heappush(heap, (_worth(heir, now), id(heir), heir))
             yield
 
     def clear(self) -> None:
@@ -291,13 +297,14 @@ def _holds_something(node: Node) -> bool:
     return node.sequence is not None or node.checkpoint is not None
 
 
-def _worth(node: Node) -> tuple[int, int, int]:
+def _worth(node: Node, now: int) -> tuple[int, int, int]:
     """The lowest goes first. On one path that is the deepest, so it shrinks from its end."""
     saved = node.checkpoint
     if saved and node.sequence is None and not saved.milestone:
         return _SUPERSEDED if saved.superseded else _LASTING, saved.used, -node.end
-    is_one_off = node.sequence is not None and not node.lasting
-    return _ONE_OFF if is_one_off else _LASTING, node.used, -node.end
+    if node.sequence is not None and not node.lasting:
+        return _LASTING, now - _ONE_OFF_AGEING * (now - node.used + _ONE_OFF_HEAD_START), -node.end
+    return _LASTING, node.used, -node.end
 
 
 def _descend(node: Node, tokens: list[int]) -> tuple[Node, int]:

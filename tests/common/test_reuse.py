@@ -191,3 +191,13 @@ def test_after_an_engine_failure_each_conversation_is_told(recurrent):
     for text, first in zip("ab", firsts, strict=True):
         assert "engine failure" in core.ask(user(text), first.reply, GO).reuse.reason
     assert core.ask(GO).reuse.reason is None
+
+
+def test_a_new_chat_outlasts_conversations_that_are_long_dead(recurrent):
+    core = Core(recurrent, cache_bytes=4000)
+    for number in range(80):
+        opening = user(f"{number} is an old chat")
+        core.ask(opening, core.ask(opening).reply, user("go on"))
+    first = core.ask(user("a new chat"))
+    core.ask(user("another " * 30))
+    assert core.ask(user("a new chat"), first.reply, user("go on")).reuse.cached > len(first.tokens)
