@@ -101,8 +101,8 @@ class Core:
             self.limits,
             lambda state, lane: CLOSE if lane.drawn == reply_length else 97 + state % 26,
         )
-        self.folder = folder
-        self.scheduler = Scheduler(self.engine, self.limits, folder and States(folder, 8, 8))
+        self.folder, self.states = folder, folder and States(folder, 8, 8)
+        self.scheduler = Scheduler(self.engine, self.limits, self.states)
         self.planner = Planner(self.limits, history, shift=shift, store=folder and Records(folder))
 
     def save(self):

@@ -100,6 +100,7 @@ def test_a_damaged_file_is_a_logged_miss(start, tmp_path, damage, caplog):
         core = start()
         core.folder.saving = False
         assert core.ask(*request).reuse.prefilled > NEW_TURN
+        core.states.readers.shutdown()  # or a read ahead could meet the next damage
         assert path.name in caplog.text
         shutil.rmtree(path, ignore_errors=True)
         for one, content in sound.items():
