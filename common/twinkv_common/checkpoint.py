@@ -1,9 +1,11 @@
-"""The forms in which checkpoints store experts."""
+"""The forms in which checkpoints store experts and norms."""
 
 import re
 from collections.abc import Callable, Container
 from itertools import count, takewhile
 from typing import Any
+
+from .spec import ModelSpec
 
 
 def stacked_experts(
@@ -20,3 +22,9 @@ def stacked_experts(
     each = (f"{experts}.{number}.{kind}_proj.weight" for number in count())
     parts = list(map(read, takewhile(stored.__contains__, each)))
     return stack(parts) if parts else None
+
+
+def lacks_its_one(name: str, spec: ModelSpec, converted: bool) -> bool:
+    """Qwen3.5's norms scale by 1 + w. An MLX conversion has the 1 added, except in an MTP head."""
+    as_published = name.startswith("mtp.") or (spec.architecture == "qwen3_5" and not converted)
+    return as_published and "norm" in name and "linear_attn" not in name

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinkv_common.checkpoint import stacked_experts
+from twinkv_common.checkpoint import lacks_its_one, stacked_experts
 from twinkv_common.errors import StartupError
 from twinkv_common.quantization import Packing, plain_name
 from twinkv_common.spec import ModelSpec
@@ -100,9 +100,9 @@ def _checked(name: str, value: Any, shape: tuple[int, ...] | None) -> Any:
 def load_weights(files: list[Path], mesh: Mesh, dtype: str) -> Weights:
     spec = mesh.sharding.spec
     checkpoint, shapes, to_pack = _Checkpoint(files), spec.tensor_shapes(), spec.packed_at_load()
-    # Qwen3.5 scales by 1 + w. MLX conversions, known by their convolutions, have the 1 added.
+    # An MLX conversion is known by its convolutions.
     convolution = next((name for name in shapes if name.endswith("conv1d.weight")), None)
-    converted = convolution and checkpoint.read(convolution).shape[-1] == 1
+    converted = convolution is not None and checkpoint.read(convolution).shape[-1] == 1
     tensors: Tensors = {}
     # The largest first, while there is most room for its copies.
     for name, shape in sorted(shapes.items(), key=lambda item: -np.prod(item[1])):
@@ -115,8 +115,7 @@ def load_weights(files: list[Path], mesh: Mesh, dtype: str) -> Weights:
         is_matrix = len(shape) > 1 and "conv1d" not in name
         wanted = jnp.dtype(dtype) if is_matrix else np.float32
         value = checkpoint.read(name, shape).astype(wanted, copy=False)
-        as_published = name.startswith("mtp.") or (spec.architecture == "qwen3_5" and not converted)
-        if as_published and "norm" in name and "linear_attn" not in name:
+        if lacks_its_one(name, spec, converted):
             value = value + 1
         value = mesh.deal(
             name, value, partial(pack, packing=to_pack[name]) if name in to_pack else None

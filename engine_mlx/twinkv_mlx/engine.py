@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
-from twinkv_common.engine import Arrays, CacheFullError, Row, Sample, Sampling
+from twinkv_common.engine import Arrays, CacheFullError, Engine, Row, Sample, Sampling
 from twinkv_common.sharding import Sharding
 from twinkv_common.sizing import ROOM_STEP, Limits, round_up
 from twinkv_common.spec import ModelSpec
@@ -62,11 +62,7 @@ class MlxEngine:
         mx.clear_cache()
 
     def warm_up(self) -> None:
-        """Build the kernels of a prefill and of a decode step."""
-        self.start(0, self.open(None, 0, 3), None, Sampling(), [], [])
-        self.step([Row(0, [0, 0], True)])
-        self.step([Row(0, [0], True)])
-        self.reset()
+        build_kernels(self)
 
     def open(self, source: int | None, length: int, capacity: int) -> int:
         room = self._room_for(capacity)
@@ -296,6 +292,14 @@ class MlxEngine:
         if waiting:
             self._ahead = None  # its KV was not copied
             mx.clear_cache()  # MLX would keep the old buffers, whose sizes do not come again
+
+
+def build_kernels(engine: Engine) -> None:
+    """Those of a prefill and of a decode step."""
+    engine.start(0, engine.open(None, 0, 3), None, Sampling(), [], [])
+    engine.step([Row(0, [0, 0], True)])
+    engine.step([Row(0, [0], True)])
+    engine.reset()
 
 
 def _inputs(rows: Sequence[Row]) -> object:

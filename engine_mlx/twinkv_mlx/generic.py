@@ -22,6 +22,7 @@ from twinkv_common.errors import StartupError
 from twinkv_common.sizing import ROOM_STEP, Limits, round_up
 from twinkv_common.spec import ModelSpec
 
+from .engine import build_kernels
 from .sampling import Sampler, finish
 
 _TRIAL = 32  # tokens
@@ -118,10 +119,7 @@ class GenericEngine:
         mx.clear_cache()
 
     def warm_up(self) -> None:
-        self.start(0, self.open(None, 0, 3), None, Sampling(), [], [])
-        self.step([Row(0, [0, 0], True)])
-        self.step([Row(0, [0], True)])
-        self.reset()
+        build_kernels(self)
 
     def open(self, source: int | None, length: int, capacity: int) -> int:
         self._check_room(self._bytes_for(capacity))

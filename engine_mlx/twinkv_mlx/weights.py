@@ -10,7 +10,7 @@ from mlx.nn.layers.normalization import RMSNorm
 from mlx.nn.layers.quantized import quantize
 from mlx_lm.models import llama, qwen3, qwen3_5, qwen3_moe
 
-from twinkv_common.checkpoint import stacked_experts
+from twinkv_common.checkpoint import lacks_its_one, stacked_experts
 from twinkv_common.errors import StartupError
 from twinkv_common.quantization import Packing, plain_name
 from twinkv_common.sharding import Sharding
@@ -42,7 +42,7 @@ def load_model(files: list[Path], sharding: Sharding, rank: int, dtype: mx.Dtype
     spec, weights, packings = sharding.spec, dict[str, mx.array](), {}
     shapes, own_shapes = spec.tensor_shapes(), sharding.local.tensor_shapes()
     to_pack = spec.packed_at_load()
-    # Qwen3.5 scales by 1 + w. MLX conversions, known by their convolutions, have the 1 added.
+    # An MLX conversion is known by its convolutions.
     converted = any(v.shape[-1] == 1 for k, v in stored.items() if k.endswith("conv1d.weight"))
     # The largest first, and one at a time, so that there is room for its stored form.
     for name, shape in sorted(shapes.items(), key=lambda item: -item[1][0] * item[1][-1]):
@@ -52,8 +52,7 @@ def load_model(files: list[Path], sharding: Sharding, rank: int, dtype: mx.Dtype
             p if p.dtype == mx.uint32 else p.astype(mx.float32 if "A_log" in name else dtype)
             for p in parts
         ]
-        as_published = name.startswith("mtp.") or (spec.architecture == "qwen3_5" and not converted)
-        if as_published and "norm" in name and "linear_attn" not in name:
+        if lacks_its_one(name, spec, converted):
             parts[0] += 1
         if packing := to_pack.get(name):
             parts = list(mx.quantize(parts[0], packing.group, packing.bits))
