@@ -7,9 +7,9 @@ from typing import Any
 
 import psutil
 
-from tests.models import SMOLLM2
-from tests.serving import serving
-from twinkv_server.bench.trace import Trace
+from tests.support.models import SMOLLM2
+from tests.support.serving import serving
+from twinkv_server.commands.bench.trace import Trace
 
 
 def timed_turn(server: Any, trace: Trace) -> tuple[float, dict[str, Any]]:

@@ -12,11 +12,11 @@ from itertools import count
 from statistics import mean
 from typing import Any, NamedTuple
 
-from tests.common.harness import REMINDER, Core, system, user
-from twinkv_common.conversation import Conversation, Message
-from twinkv_common.routing import Router
-from twinkv_common.spans import SpanScanner
-from twinkv_common.visible import chain, conversation_key
+from tests.support.harness import REMINDER, Core, system, user
+from twinkv_common.history.conversation import Conversation, Message
+from twinkv_common.history.spans import SpanScanner
+from twinkv_common.history.visible import chain, conversation_key
+from twinkv_common.scheduling.routing import Router
 
 _LANES, _AT_ONCE, _LONGEST = 4, 10, 150  # conversations at once on each replica; turns in one
 _BUDGET = 60_000  # tokens; about half of what a replica's conversations come to

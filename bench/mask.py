@@ -6,8 +6,8 @@ import sys
 import time
 from typing import Any
 
-from tests.models import SMOLLM2
-from tests.serving import serving, user
+from tests.support.models import SMOLLM2
+from tests.support.serving import serving, user
 
 _ENTRY = {
     "type": "object",

@@ -14,9 +14,9 @@ from typing import Any
 
 import httpx
 
-from tests.models import stand_in_model
-from tests.serving import scripted
-from twinkv_server.bench.trace import REMINDER, filler
+from tests.support.models import stand_in_model
+from tests.support.serving import scripted
+from twinkv_server.commands.bench.trace import REMINDER, filler
 
 _TARGET_MS = 50
 

@@ -3,7 +3,7 @@
 import sys
 import time
 
-from tests.server.test_parsers import DIALECTS, parse, syntax, written
+from tests.support.dialects import DIALECTS, parse, syntax, written
 
 _LINE = '    if count < limit: print("</b>", [total])\n'
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tests.models import RAW, SMOLLM2, feed, load_engine
-from twinkv_common import tree
-from twinkv_server.model import Model
+from tests.support.models import RAW, SMOLLM2, feed, load_engine
+from twinkv_common.cache import tree
 from twinkv_server.model_files import ModelFiles
+from twinkv_server.runtime.model import Model
 
 _TEXTS = Path(__file__).parent.parent / "LICENSE", Path(tree.__file__)
 

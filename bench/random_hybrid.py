@@ -12,9 +12,9 @@ import numpy as np
 from ml_dtypes import bfloat16
 from safetensors.numpy import save_file
 
-from twinkv_common.spec import ModelSpec
-from twinkv_server.model import Model
+from twinkv_common.model.spec import ModelSpec
 from twinkv_server.model_files import ModelFiles
+from twinkv_server.runtime.model import Model
 
 _CONFIG = {
     "architectures": ["Qwen3_5ForCausalLM"],

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import httpx
 
-from tests.server.test_limits import OVERSIZED, body_of
-from tests.serving import COMMAND, command, user, wait_for
+from tests.support.bodies import OVERSIZED, body_of
+from tests.support.serving import COMMAND, command, user, wait_for
 
 
 def main() -> None:

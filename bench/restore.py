@@ -7,9 +7,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.models import SMOLLM2
-from tests.serving import serving, user
-from twinkv_server.bench.trace import filler
+from tests.support.models import SMOLLM2
+from tests.support.serving import serving, user
+from twinkv_server.commands.bench.trace import filler
 
 
 def forget_pages(folder: str) -> None:

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from tests.models import HYBRID
-from tests.serving import COMMAND, command, user
+from tests.support.models import HYBRID
+from tests.support.serving import COMMAND, command, user
 
 
 def first_token(server: Any) -> float:

@@ -9,9 +9,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from tests.models import SMOLLM2
-from tests.serving import serving
-from twinkv_server.bench import trace
+from tests.support.models import SMOLLM2
+from tests.support.serving import serving
+from twinkv_server.commands.bench import trace
 
 _CODE = "".join(Path(trace.__file__).read_text().splitlines(keepends=True)[:30])
 _EDIT = f"# The file:\n{_CODE}\n# The same file, with `filler` renamed to `padding`:\n{_CODE[:60]}"

@@ -7,8 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.models import HYBRID
-from tests.serving import COMMAND
+from tests.support.models import HYBRID
+from tests.support.serving import COMMAND
 
 SUITES = ("contract", "parity", "drafts_and_slides", "sampling", "quantization")
 WHICH = """

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.serving import command
+from tests.support.serving import command
 
 ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.slow

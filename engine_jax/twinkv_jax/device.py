@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jax
 
-from twinkv_common.sizing import Device
+from twinkv_common.model.sizing import Device
 
 
 def find_device(host_free_bytes: int) -> Device:

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from twinkv_common.engine import Arrays, CacheFullError, Row, Sample, Sampling
-from twinkv_common.sizing import Limits, round_up
-from twinkv_common.spec import ModelSpec
+from twinkv_common.model.sizing import Limits, round_up
+from twinkv_common.model.spec import ModelSpec
 
 from . import cache, model, transfer
 from .cache import PAGE

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from twinkv_common.spec import Experts
+from twinkv_common.model.spec import Experts
 
 from .kernels import Kernels
 from .weights import Tensors

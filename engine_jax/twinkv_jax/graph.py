@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from twinkv_common.sharding import Sharding
-from twinkv_common.sizing import Limits
-from twinkv_common.spec import ModelSpec
+from twinkv_common.model.sharding import Sharding
+from twinkv_common.model.sizing import Limits
+from twinkv_common.model.spec import ModelSpec
 
 from . import cache, model, mtp
 from .cache import KvPool, Live, Slots

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from twinkv_common.sharding import Sharding
+from twinkv_common.model.sharding import Sharding
 
 AXIS = "ranks"
 _OWN, _WHOLE = PartitionSpec(AXIS), PartitionSpec()  # type: ignore[no-untyped-call]

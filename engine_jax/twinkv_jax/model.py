@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from twinkv_common.spec import ModelSpec
+from twinkv_common.model.spec import ModelSpec
 
 from .cache import PAGE, Cache, KvPool, Slots, from_bits, to_bits
 from .experts import mix

@@ -7,7 +7,7 @@ other KV it depends on no later token.
 import jax.numpy as jnp
 from jax import Array, lax
 
-from twinkv_common.spec import ModelSpec
+from twinkv_common.model.spec import ModelSpec
 
 from .cache import Carry, KvPool
 from .kernels import Kernels

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from twinkv_common.quantization import Packing
+from twinkv_common.model.quantization import Packing
 
 
 @jax.tree_util.register_dataclass

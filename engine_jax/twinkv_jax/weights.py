@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from twinkv_common.checkpoint import lacks_its_one, stacked_experts
 from twinkv_common.errors import StartupError
-from twinkv_common.quantization import Packing, plain_name
-from twinkv_common.spec import ModelSpec
+from twinkv_common.model.quantization import Packing, plain_name
+from twinkv_common.model.spec import ModelSpec
+from twinkv_common.model.stored_weights import lacks_its_one, stacked_experts
 
 from .mesh import Mesh
 from .packed import Matrix, Packed, pack

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from twinkv_common.spec import ModelSpec
+from twinkv_common.model.spec import ModelSpec
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from twinkv_common.sizing import Device
+from twinkv_common.model.sizing import Device
 
 
 def find_device(host_free_bytes: int) -> Device:

@@ -11,9 +11,9 @@ import numpy as np
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
 from twinkv_common.engine import Arrays, CacheFullError, Engine, Row, Sample, Sampling
-from twinkv_common.sharding import Sharding
-from twinkv_common.sizing import ROOM_STEP, Limits, round_up
-from twinkv_common.spec import ModelSpec
+from twinkv_common.model.sharding import Sharding
+from twinkv_common.model.sizing import ROOM_STEP, Limits, round_up
+from twinkv_common.model.spec import ModelSpec
 
 from . import transfer
 from .cache import KvBuffer, Recurrent, empty_arrays, empty_recurrent

@@ -19,8 +19,8 @@ from mlx_lm.utils import _get_classes, load_model, maybe_set_recommended_wired_l
 
 from twinkv_common.engine import CacheFullError, Row, Sample, Sampling
 from twinkv_common.errors import StartupError
-from twinkv_common.sizing import ROOM_STEP, Limits, round_up
-from twinkv_common.spec import ModelSpec
+from twinkv_common.model.sizing import ROOM_STEP, Limits, round_up
+from twinkv_common.model.spec import ModelSpec
 
 from .engine import build_kernels
 from .sampling import Sampler, finish

@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlx.nn.layers.activations import silu
 from mlx_lm.models.gated_delta import gated_delta_update, normalize_qk
 
-from twinkv_common.spec import ModelSpec
+from twinkv_common.model.spec import ModelSpec
 
 from .cache import KvBuffer, Recurrent
 

@@ -22,8 +22,8 @@ import numpy as np
 
 from twinkv_common.engine import CacheFullError
 from twinkv_common.errors import StartupError
-from twinkv_common.sizing import Limits
-from twinkv_common.spec import ModelSpec
+from twinkv_common.model.sizing import Limits
+from twinkv_common.model.spec import ModelSpec
 
 from .engine import MlxEngine
 

@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 
 from twinkv_common.engine import Arrays
-from twinkv_common.sharding import Sharding
+from twinkv_common.model.sharding import Sharding
 
 from .cache import KvBuffer, Recurrent
 

@@ -10,11 +10,11 @@ from mlx.nn.layers.normalization import RMSNorm
 from mlx.nn.layers.quantized import quantize
 from mlx_lm.models import llama, qwen3, qwen3_5, qwen3_moe
 
-from twinkv_common.checkpoint import lacks_its_one, stacked_experts
 from twinkv_common.errors import StartupError
-from twinkv_common.quantization import Packing, plain_name
-from twinkv_common.sharding import Sharding
-from twinkv_common.spec import ModelSpec
+from twinkv_common.model.quantization import Packing, plain_name
+from twinkv_common.model.sharding import Sharding
+from twinkv_common.model.spec import ModelSpec
+from twinkv_common.model.stored_weights import lacks_its_one, stacked_experts
 
 
 class _Head(Module):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from twinkv_common.conversation import Conversation, Message
+from twinkv_common.history.conversation import Conversation, Message
 
 Ending = Literal["end_of_turn", "tool_calls", "stop_string", "max_tokens", "context_full"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

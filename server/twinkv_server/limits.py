@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 from starlette.requests import Request
 
-from twinkv_common.conversation import Conversation
 from twinkv_common.errors import ContextOverflowError, RefusedError, RequestError
+from twinkv_common.history.conversation import Conversation
 
 MAX_BODY_BYTES = 32 << 20
 MAX_DEPTH = 100

@@ -12,8 +12,8 @@ from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError, safe_open
 
 from twinkv_common.errors import StartupError
-from twinkv_common.quantization import plain_name
-from twinkv_common.spec import ModelSpec
+from twinkv_common.model.quantization import plain_name
+from twinkv_common.model.spec import ModelSpec
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SMALL_FILES = [

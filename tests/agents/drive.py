@@ -11,9 +11,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.families import FAMILIES, xml
-from tests.serving import COMMAND, scripted
-from twinkv_server.generation import Generation
+from tests.support.families import FAMILIES, xml
+from tests.support.serving import COMMAND, scripted
+from twinkv_server.runtime.generation import Generation
 
 # Telemetry, updates and downloads are off. Nothing else of the caller's environment is passed on.
 QUIET = {

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.models import CACHE_DIR, SMOLLM2
-from twinkv_server.launch import AGENTS
+from tests.support.models import CACHE_DIR, SMOLLM2
+from twinkv_server.commands.launch import AGENTS
 from twinkv_server.model_files import ModelFiles
 
 pytestmark = pytest.mark.slow

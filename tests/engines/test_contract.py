@@ -1,33 +1,16 @@
 """One contract for both engines: however a state was reached, it equals a cold run."""
 
-import random
-
 import numpy as np
 import pytest
 
-from tests.models import BACKENDS, RAW, cold, empty_engine, feed, load_engine, source_of
+from tests.support.engine_checks import computed, same, text
+from tests.support.models import BACKENDS, RAW, cold, empty_engine, feed, load_engine, source_of
 from twinkv_common.engine import CacheFullError, Row
 
 pytestmark = [
     pytest.mark.parametrize("backend", BACKENDS),
     pytest.mark.parametrize("name", ["qwen3", "qwen3_5"]),
 ]
-
-
-def text(length, seed):
-    return random.Random(seed).choices(range(64), k=length)
-
-
-def same(a, b):
-    np.testing.assert_allclose(a, b, atol=1e-4)
-
-
-def computed(engine, limits, tokens, capacity=256):
-    """A sequence in lane 0, and the checkpoint at its end."""
-    sequence = engine.open(None, 0, capacity)
-    engine.start(0, sequence, None, RAW, tokens, [])
-    feed(engine, 0, tokens)
-    return sequence, engine.checkpoint(0) if limits.recurrent else None
 
 
 @pytest.mark.parametrize("length", [1, 64, 70])

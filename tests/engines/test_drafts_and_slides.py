@@ -8,11 +8,20 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.engines.test_contract import computed, same, text
-from tests.models import BACKENDS, HYBRID, RAW, cold, empty_engine, feed, load_engine, source_of
+from tests.support.engine_checks import computed, same, text
+from tests.support.models import (
+    BACKENDS,
+    HYBRID,
+    RAW,
+    cold,
+    empty_engine,
+    feed,
+    load_engine,
+    source_of,
+)
 from twinkv_common.engine import Row, Sampling
-from twinkv_server.model import Model
 from twinkv_server.model_files import ModelFiles
+from twinkv_server.runtime.model import Model
 
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
 

@@ -8,8 +8,8 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.models import qwen3_moe
 
-from tests.engines.test_quantization import converted, last_logits
-from tests.models import BACKENDS, FIXTURES, load_engine
+from tests.support.engine_checks import converted, last_logits
+from tests.support.models import BACKENDS, FIXTURES, load_engine
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

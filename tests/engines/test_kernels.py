@@ -4,14 +4,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.engines.test_parity import worst_error
-from tests.models import CACHE_DIR, load_engine, source_of
-from twinkv_common.quantization import Packing
+from tests.support.engine_checks import worst_error
+from tests.support.models import CACHE_DIR, load_engine, source_of
+from twinkv_common.model.quantization import Packing
 from twinkv_jax.cache import PAGE, KvPool
 from twinkv_jax.kernels import Kernels, fused, native, xla
 from twinkv_jax.packed import pack, unpack
-from twinkv_server.backends import select_backend
 from twinkv_server.model_files import ModelFiles
+from twinkv_server.runtime.backends import select_backend
 
 KINDS = {"native": Kernels(True, 128, native=True), "gpu": Kernels(False, 128)}
 rng = np.random.default_rng(0)

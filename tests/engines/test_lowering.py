@@ -7,8 +7,8 @@ from dataclasses import replace
 import jax
 import pytest
 
-from tests.engines.abstract import SPEC, trace
-from twinkv_common.spec import Experts
+from tests.support.abstract import SPEC, trace
+from twinkv_common.model.spec import Experts
 from twinkv_jax.kernels import Kernels
 
 GPU = Kernels(cpu=False, block=4096)

@@ -3,22 +3,21 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.models import BACKENDS, FIXTURES, HYBRID, RAW, empty_engine, feed, load_engine, source_of
+from tests.support.engine_checks import worst_error
+from tests.support.models import (
+    BACKENDS,
+    FIXTURES,
+    HYBRID,
+    empty_engine,
+    load_engine,
+    source_of,
+)
 from twinkv_common.errors import StartupError
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
-
-
-def worst_error(engine, name):
-    golden = load_file(FIXTURES / "golden" / f"{name}.safetensors")
-    tokens, ends = golden["tokens"].tolist(), (golden["rows"] + 1).tolist()
-    engine.start(0, engine.open(None, 0, len(tokens)), None, RAW, tokens, [])
-    logits = [feed(engine, 0, tokens[a:b]) for a, b in zip([0, *ends], ends, strict=False)]
-    return np.abs(np.array(logits)[:, golden["columns"]] - golden["logits"]).max()
 
 
 @pytest.mark.parametrize(

@@ -5,30 +5,11 @@ import shutil
 import mlx.core as mx
 import numpy as np
 import pytest
-from mlx.utils import tree_flatten
-from mlx_lm.utils import load_model, quantize_model, save_config
 
-from tests.models import BACKENDS, HYBRID, RAW, feed, load_engine, source_of
+from tests.support.engine_checks import converted, last_logits
+from tests.support.models import BACKENDS, HYBRID, load_engine, source_of
 from twinkv_common.errors import StartupError
 from twinkv_server.model_files import ModelFiles
-
-TOKENS = list(range(5, 45))
-
-
-def converted(source, folder, bits, group=64, predicate=None):
-    """Quantised and saved by mlx-lm, and the logits that it gets on loading that."""
-    model, config = load_model(source)
-    model.set_dtype(mx.float32)
-    model, config = quantize_model(model, config, group, bits, quant_predicate=predicate)
-    mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())))
-    save_config(config, folder / "config.json")
-    return np.array(load_model(folder)[0](mx.array([TOKENS]))[0, -4:])
-
-
-def last_logits(engine):
-    """From a prefill, a few tokens together and one alone, which are different kernels."""
-    engine.start(0, engine.open(None, 0, len(TOKENS)), None, RAW, TOKENS, [])
-    return np.array([feed(engine, 0, part) for part in (TOKENS[:-3], TOKENS[-3:-1], TOKENS[-1:])])
 
 
 def mixed(path, _):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.models import BACKENDS, cold, empty_engine
+from tests.support.models import BACKENDS, cold, empty_engine
 from twinkv_common.engine import Row, Sampling
 
 PROMPT = [3, 9, 27]

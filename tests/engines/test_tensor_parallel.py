@@ -3,10 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.engines.test_contract import computed, text
-from tests.engines.test_parity import worst_error
-from tests.engines.test_quantization import TOKENS
-from tests.models import HYBRID, RAW, empty_engine, feed, load_engine, source_of
+from tests.support.engine_checks import TOKENS, computed, text, worst_error
+from tests.support.models import HYBRID, RAW, empty_engine, feed, load_engine, source_of
 from twinkv_common.engine import Row
 from twinkv_common.errors import StartupError
 

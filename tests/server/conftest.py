@@ -2,11 +2,11 @@ import secrets
 
 import pytest
 
-from tests.families import FAMILIES
-from tests.models import SMOLLM2
-from tests.serving import scripted
-from twinkv_server.model import Model
+from tests.support.families import FAMILIES
+from tests.support.models import CACHE_DIR, SMOLLM2
+from tests.support.serving import scripted
 from twinkv_server.model_files import ModelFiles
+from twinkv_server.runtime.model import Model
 
 
 @pytest.fixture(scope="module")
@@ -44,3 +44,12 @@ def qwen(qwen_server):
     """Qwen3.5's template, which opens a thought unless thinking is off."""
     qwen_server.say("Hmm.\n</think>\n\nFine.")
     return qwen_server
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    (folder := tmp_path / "cache").mkdir()
+    (CACHE_DIR / "jax").mkdir(parents=True, exist_ok=True)
+    (folder / "jax").symlink_to(CACHE_DIR / "jax")
+    monkeypatch.setenv("TWINKV_CACHE_DIR", str(folder))
+    return folder

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from twinkv_common.sizing import Limits, round_up
-from twinkv_common.spec import ModelSpec
+from twinkv_common.model.sizing import Limits, round_up
+from twinkv_common.model.spec import ModelSpec
 
 from ..cache import PAGE, KvPool
 from ..mesh import AXIS

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from twinkv_common.spec import ModelSpec
+from twinkv_common.model.spec import ModelSpec
 
 from . import xla
 

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from twinkv_common.conversation import Conversation, Message, ToolCall
 from twinkv_common.engine import MAX_ALTERNATIVES
 from twinkv_common.errors import RequestError
+from twinkv_common.history.conversation import Conversation, Message, ToolCall
 
 from ..events import (
     Ask,

@@ -8,8 +8,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from twinkv_common.conversation import Message
 from twinkv_common.errors import RequestError
+from twinkv_common.history.conversation import Message
 
 from ..events import CallBroken, CallEnd, Delta, Done, Logprob, Scores
 from .openai import error_body

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from twinkv_common.conversation import Message
 from twinkv_common.engine import MAX_ALTERNATIVES
 from twinkv_common.errors import RequestError
+from twinkv_common.history.conversation import Message
 
 from ..events import Ask, Delta, Logprob, Text
 from .choices import ChoiceWriter, Settings, token_text

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import cachetools
 
-from twinkv_common.conversation import Conversation, Message
+from twinkv_common.history.conversation import Conversation, Message
 
 from ..events import Ask, Done
 

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from twinkv_common.conversation import Conversation, Message, ToolCall
 from twinkv_common.errors import RequestError
+from twinkv_common.history.conversation import Conversation, Message, ToolCall
 
 from ..events import Ask, CallPolicy, Effort
 from ..limits import MAX_MESSAGES

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
 
-from twinkv_common.conversation import Message
+from twinkv_common.history.conversation import Message
 
 from ..events import Ask, Delta, Done
 from ..replies.blocks import Block

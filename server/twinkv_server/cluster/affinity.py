@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from twinkv_common.conversation import Conversation, Message
-from twinkv_common.spans import DEFAULT_TAGS, SpanScanner
-from twinkv_common.visible import chain, conversation_key
+from twinkv_common.history.conversation import Conversation, Message
+from twinkv_common.history.spans import DEFAULT_TAGS, SpanScanner
+from twinkv_common.history.visible import chain, conversation_key
 
 from ..api.memory import Memory
 from ..api.routes import read_request

@@ -10,8 +10,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from twinkv_common.errors import StartupError
 
-from ..cli import parse
-from ..guard import access_for, guarded, is_loopback
+from ..commands.cli import parse
+from ..web.guard import access_for, guarded, is_loopback
 from .gateway import Gateway
 from .replica import deployments
 

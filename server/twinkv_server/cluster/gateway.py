@@ -12,13 +12,13 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from twinkv_common.errors import RefusedError, RequestError
-from twinkv_common.routing import Router
+from twinkv_common.scheduling.routing import Router
 
 from ..api.refusal import refusal
 from ..api.routes import COUNTING, GENERATING
-from ..dashboard import dashboard_page
 from ..limits import read_body
-from ..worker import STOPPING, UnavailableError
+from ..runtime.worker import STOPPING, UnavailableError
+from ..web.dashboard import dashboard_page
 from .affinity import Affinity, read_affinity
 from .merge import merged_metrics, merged_state
 from .replica import Forwarded

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from twinkv_common.errors import StartupError
-from twinkv_common.sharding import Sharding
+from twinkv_common.model.sharding import Sharding
 
 from ..model_files import ModelFiles
 

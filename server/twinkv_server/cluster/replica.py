@@ -11,10 +11,10 @@ import ray
 from ray import serve
 from starlette.types import Message
 
-from ..app import create_app
-from ..backends import select_backend
 from ..paths import cache_dir
-from ..startup import open_service
+from ..runtime.backends import select_backend
+from ..runtime.startup import open_service
+from ..web.app import create_app
 
 
 class Forwarded(NamedTuple):

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from twinkv_common.sizing import Limits
-from twinkv_common.spec import ModelSpec
+from twinkv_common.model.sizing import Limits
+from twinkv_common.model.spec import ModelSpec
 
 from .files import write_private
 

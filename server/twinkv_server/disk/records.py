@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
-from twinkv_common.ledger import Record, Setting
-from twinkv_common.visible import Link
+from twinkv_common.history.ledger import Record, Setting
+from twinkv_common.history.visible import Link
 
 from .folder import Folder
 

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from twinkv_common.archive import Kind, LostPieceError, Piece
+from twinkv_common.cache.archive import Kind, LostPieceError, Piece
 from twinkv_common.engine import EXPORT_TOKENS, Arrays
 
 from .folder import Folder

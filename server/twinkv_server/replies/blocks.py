@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from twinkv_common.conversation import Message, ToolCall
+from twinkv_common.history.conversation import Message, ToolCall
 
 from ..events import CallArguments, CallBroken, CallEnd, CallStart, Delta, Reasoning, Text
 

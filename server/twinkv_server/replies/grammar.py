@@ -8,7 +8,7 @@ import llguidance
 from twinkv_common.errors import RequestError
 
 from ..events import Ask
-from ..tokenizer import Tokenizer
+from ..tokenizing.tokenizer import Tokenizer
 from .lark import ANYTHING, Lark
 from .parser import Syntax
 from .schemas import Schema, rebased

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from ..tokenizer import Tokenizer
+from ..tokenizing.tokenizer import Tokenizer
 from .schemas import Schema, branches, listed, properties, rebased
 
 ANYTHING = "/(?s:.*)/"

@@ -1,0 +1,1 @@
+"""Which computed states exist, which are evicted, and which go to disk."""

@@ -1,0 +1,1 @@
+"""The `twinkv` command: one module or folder for each subcommand."""

@@ -1,0 +1,1 @@
+"""A loaded model: its device thread, its generations and its metrics."""

@@ -1,0 +1,1 @@
+"""HTTP: routes, the life of a request, access and the dashboard."""

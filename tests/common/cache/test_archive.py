@@ -1,0 +1,208 @@
+"""The core over the real disk tier. The harness checks every sample against a cold run."""
+
+import errno
+import logging
+import os
+import shutil
+import stat
+
+import pytest
+
+from tests.support.harness import REMINDER, Core, system, user
+from twinkv_server.disk import files, quota
+from twinkv_server.disk.folder import Folder
+
+RULES, TASK, GO = system("rules " * 60), user("a long task " * 70), user("go on")
+NEW_TURN = 12
+
+
+@pytest.fixture(params=[False, True], ids=["attention", "hybrid"])
+def start(request, tmp_path):
+    def core(binding="test", most=1 << 30, hourly=1 << 30, **options):
+        options = {"ctx": 2000, "cache_bytes": 9000, "chunk": 64, **options}
+        folders.append(Folder(tmp_path, binding, {}, most, hourly))
+        return Core(request.param, folder=folders[-1], **options)
+
+    folders = []
+    yield core
+    for folder in folders:
+        folder.close()
+
+
+def saved_turn(core, task=TASK, **owner):
+    """The next request, which has lost its reminder."""
+    first = core.ask(RULES, user(task.text + REMINDER), **owner)
+    core.save()
+    return RULES, task, first.reply, GO
+
+
+def stored(folder, kind="*"):
+    return sorted(folder.glob(f"*/*/{kind}-*"))
+
+
+def test_a_conversation_resumes_in_a_new_process_with_its_hidden_tokens(start, tmp_path):
+    request = saved_turn(start())
+    reuse = start().ask(*request).reuse
+    assert (reuse.match, reuse.hidden, reuse.reason) == ("visible-prefix", len(REMINDER), None)
+    assert reuse.prefilled <= NEW_TURN and reuse.restored == reuse.cached
+    modes = {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")}
+    assert modes == {0o600, 0o700}
+
+
+def test_the_system_prompt_serves_another_task(start):
+    saved_turn(start())
+    assert start().ask(RULES, user("something else")).reuse.restored >= 256
+
+
+@pytest.mark.parametrize("other", [{"binding": "other"}, {"tenant": "other"}])
+def test_nothing_crosses_models_or_tenants(start, other):
+    request = saved_turn(start())
+    reuse = start(other.get("binding", "test")).ask(*request, tenant=other.get("tenant", "")).reuse
+    assert (reuse.match, reuse.hidden) == ("miss", 0)
+
+
+def test_each_token_is_written_once_and_two_checkpoints_stay(start, tmp_path):
+    core = start()
+    request = saved_turn(core)
+    for _ in range(5):
+        turn = core.ask(*request)
+        core.save()
+        request = (*request, turn.reply, GO)
+    spans = [path.name.split("-")[1:3] for path in stored(tmp_path, "kv")]
+    assert sum(int(end) - int(begin) for begin, end in spans) == len(turn.tokens) + 6
+    checkpoints = [path.name.split("-")[0] for path in stored(tmp_path, "s*")]
+    assert sorted(checkpoints) == ["shared", "state"] * core.limits.recurrent
+
+
+def test_an_evicted_conversation_comes_back(start):
+    core = start(cache_bytes=2100)
+    first = core.ask(RULES, TASK)
+    core.ask(user("another " * 220))
+    reuse = core.ask(RULES, TASK, first.reply, GO).reuse
+    assert reuse.restored > 800 and reuse.prefilled <= NEW_TURN
+
+
+@pytest.mark.parametrize("damage", ["flipped", "truncated", "empty", "swapped", "folder"])
+def test_a_damaged_file_is_a_logged_miss(start, tmp_path, damage, caplog):
+    caplog.set_level(logging.INFO, "twinkv")
+    request = saved_turn(start())
+    sound = {path: path.read_bytes() for path in stored(tmp_path) if "shared" not in path.name}
+    for path, data in sound.items():
+        other = next(content for content in sound.values() if content != data)
+        flipped = data[:-1] + bytes([data[-1] ^ 1])
+        path.write_bytes(
+            {"flipped": flipped, "truncated": data[:-9], "swapped": other}.get(damage, b"")
+        )
+        if damage == "folder":
+            path.unlink()
+            path.mkdir()
+        caplog.clear()
+        core = start()
+        core.folder.saving = False
+        assert core.ask(*request).reuse.prefilled > NEW_TURN
+        core.states.readers.shutdown()  # or a read ahead could meet the next damage
+        assert path.name in caplog.text
+        shutil.rmtree(path, ignore_errors=True)
+        for one, content in sound.items():
+            one.write_bytes(content)
+
+
+def test_no_byte_of_a_file_can_change_unseen(start, tmp_path):
+    saved_turn(start(), user("task"))
+    for path in stored(tmp_path):
+        sound = path.read_bytes()
+        for at in range(len(sound)):
+            path.write_bytes(sound[:at] + bytes([sound[at] ^ 1 << at % 8]) + sound[at + 1 :])
+            with pytest.raises(files.DamagedError):
+                files.read(path)
+
+
+def size(folder):
+    return sum(entry.size for entry in quota.scan(folder))
+
+
+def test_another_models_files_count_and_go_first(start, tmp_path):
+    saved_turn(start("other"))
+    one = size(tmp_path)
+    request = saved_turn(start(most=one * 3 // 2))
+    assert one < size(tmp_path) <= one * 3 // 2
+    assert start().ask(*request).reuse.prefilled <= NEW_TURN
+
+
+def test_at_the_quota_the_outgoing_conversation_spares_the_incoming(start, tmp_path):
+    request = saved_turn(start())
+    core = start(most=size(tmp_path) * 2, cache_bytes=2100)
+    core.ask(user("another " * 220))
+    assert core.ask(*request).reuse.prefilled <= NEW_TURN
+
+
+def test_the_write_rate_holds_a_save_back_until_the_last(start):
+    core = start(hourly=9000)
+    request = saved_turn(core)
+    assert core.scheduler.tree.unsaved() and core.folder.written < 20_000
+    core.folder.lift_rate()
+    core.save()
+    assert start().ask(*request).reuse.prefilled <= NEW_TURN
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_full_or_read_only_disk_turns_saving_off(start, tmp_path, code, monkeypatch, caplog):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    request = saved_turn(start())
+    monkeypatch.setattr(os, "replace", refuse)
+    core = start()
+    assert core.ask(*request).reuse.restored
+    core.save()
+    assert not core.folder.saving and caplog.text.count(os.strerror(code)) == 1
+    assert not list(tmp_path.rglob("*.tmp"))
+
+
+def test_a_request_cancelled_while_it_is_restored_changes_nothing(start):
+    request = saved_turn(start())
+    core = start()
+    turn = core.submit(*request)
+    core.tick()
+    core.tick()
+    turn.job.cancelled = True
+    assert core.ask(*request).reuse.prefilled <= NEW_TURN
+
+
+@pytest.mark.parametrize("then", [GO, user("no, this")])
+def test_a_reply_that_was_cut_off_costs_the_conversation_nothing(start, then):
+    request = saved_turn(core := start())
+    turn = core.submit(*request)
+    while len(turn.job.reply) < 3:
+        core.tick()
+    turn.job.cancelled = True
+    core.drain()
+    core.save()
+    assert start().ask(*request[:-1], then).reuse.prefilled <= NEW_TURN + 3
+
+
+def test_with_exact_history_the_expected_transcript_is_saved(start):
+    core, task = start(history="exact"), user("task" + REMINDER)
+    turns = [core.ask(RULES, task).reply, TASK]
+    turns.append(core.ask(RULES, task, *turns).reply)
+    core.save()
+    assert start(history="exact").ask(RULES, user("task"), *turns, GO).reuse.prefilled <= NEW_TURN
+
+
+def test_deterministic_states_come_back_in_whole_chunks(start):
+    saved_turn(start(deterministic=True, chunk=512))
+    assert start(deterministic=True, chunk=512).ask(RULES, user("other " * 90)).reuse.cached == 0
+
+
+def test_running_out_of_descriptors_deletes_nothing_and_saving_goes_on(
+    start, tmp_path, monkeypatch
+):
+    def refuse(*_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    request, before = saved_turn(start()), stored(tmp_path)
+    monkeypatch.setattr(files, "read", refuse)
+    monkeypatch.setattr(files, "write", refuse)
+    (core := start()).ask(*request)
+    core.save()
+    assert core.folder.saving and stored(tmp_path) == before

@@ -1,0 +1,48 @@
+import pytest
+
+from tests.support.configs import CONFIG_27B
+from twinkv_common.errors import StartupError
+from twinkv_common.model.sizing import Device, size_for
+from twinkv_common.model.spec import ModelSpec
+
+GIB = 2**30
+SPEC = ModelSpec.from_config(CONFIG_27B)
+
+
+def test_the_sizes_of_a_27b_hybrid():
+    assert SPEC.token_bytes(2) == 64 * 1024
+    assert SPEC.checkpoint_bytes(2) // SPEC.token_bytes(2) == 2349
+    assert SPEC.weight_bytes(1) == pytest.approx(27e9, rel=0.01)
+
+
+def test_the_default_context_is_the_most_that_fits():
+    assert size_for(SPEC, Device("cuda", "", 125 * GIB), 4).ctx == 262144
+    tight = size_for(SPEC, Device("metal", "", 60 * GIB), 4)
+    assert 50_000 < tight.ctx < tight.cache_tokens < 100_000
+
+
+@pytest.mark.parametrize(
+    ("free", "flags", "fix"),
+    [
+        (24, {}, "smaller model"),
+        (80, {"ctx": 300_000}, "at most 262144"),
+        (80, {"ctx": 100_000, "cache_bytes": GIB}, "raise --cache-memory"),
+        (80, {"cache_bytes": 70 * GIB}, "--cache-memory"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_a_fix(free, flags, fix):
+    with pytest.raises(StartupError, match=fix):
+        size_for(SPEC, Device("cuda", "", free * GIB), 4, **flags)
+
+
+def test_a_model_that_cannot_fit_is_told_the_flag_that_would_help():
+    with pytest.raises(StartupError, match=r"needs 50.7 GiB, but 24.0 GiB .* --quantize 4 \(14.1"):
+        size_for(SPEC, Device("cuda", "", 24 << 30), 4)
+    assert size_for(SPEC.quantized(4), Device("cuda", "", 24 << 30), 4).ctx > 100_000
+
+
+def test_eight_ranks_share_the_weights_and_copy_the_four_kv_heads():
+    with pytest.raises(StartupError, match="needs as many devices, and there are 4"):
+        size_for(SPEC, Device("cuda", "", 24 * GIB, 4), 4, degree=8)
+    limits = size_for(SPEC, Device("cuda", "", 24 * GIB, 8), 4, degree=8)
+    assert limits.cache_bytes // limits.cache_tokens == SPEC.token_bytes(2) // 4

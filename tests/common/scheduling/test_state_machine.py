@@ -1,0 +1,188 @@
+"""Random rewrites, forks, evictions, shifts, drafts and failures never give a wrong state."""
+
+import re
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from tests.support.fake_engine import FakeEngine, digest
+from tests.support.harness import CLOSE, OPEN, Core, ToyTemplate, decode, system, user
+from twinkv_common.errors import ContextOverflowError
+from twinkv_common.scheduling.job import Finish
+from twinkv_server.disk.folder import Folder
+
+SPAN = re.compile(r"\n?<system-reminder>(.*?)</system-reminder>")
+OWNERS = [("", ""), ("", "chat-2"), ("other", "")]
+SETTINGS = settings(
+    max_examples=200,
+    stateful_step_count=60,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+
+
+def visible(tokens):
+    return SPAN.sub("", decode(tokens)).replace(f"{chr(OPEN)}u{chr(CLOSE)}", "")
+
+
+class Machine(RuleBasedStateMachine):
+    engine = FakeEngine
+
+    @initialize(
+        recurrent=st.booleans(),
+        history=st.sampled_from(["live", "live", "exact"]),
+        cache_bytes=st.sampled_from([440, 700, 3000]),
+        reply_length=st.sampled_from([0, 5, 150]),
+        shift=st.sampled_from(["off", "rebuild", "slide"]),
+        ctx=st.sampled_from([200, 400]),
+        draft=st.sampled_from([0, 3]),
+        drafts_from_head=st.booleans(),
+        on_disk=st.booleans(),
+        deterministic=st.sampled_from([False, False, False, True]),
+    )
+    def begin(self, on_disk, **options):
+        if on_disk:
+            self.scratch = tempfile.TemporaryDirectory()
+            options["folder"] = Folder(Path(self.scratch.name), "test", {}, 1 << 30, 1 << 30)
+        if options["shift"] == "slide" and (options["recurrent"] or options["deterministic"]):
+            options["shift"] = "rebuild"
+        self.core = Core(engine=self.engine, **options)
+        self.exact = self.core.planner.history == "exact"
+        self.turns = []
+
+    @rule(
+        pick=st.integers(0, 50),
+        owner=st.sampled_from(OWNERS),
+        rewrite=st.sampled_from(["keep", "drop", "drop", "change", "edit", "retry"]),
+        text=st.sampled_from(["", "go", "go on", "read the whole of this file"]),
+        note=st.sampled_from([None, "x", "y"]),
+        max_tokens=st.sampled_from([1, 4, 1000]),
+        stop_after=st.sampled_from([None, None, 2, 5]),
+        ticks=st.sampled_from([0, 2, 30]),
+    )
+    def send(self, pick, owner, rewrite, text, note, ticks, **options):
+        done = [(*t.conversation.messages, t.reply) for t in reversed(self.turns) if t.reply]
+        history = [*done, (system("You are a careful agent."),), ()][pick % (len(done) + 2)]
+        signed = f"<system-reminder>{OWNERS.index(owner)}%s</system-reminder>"
+        # Spans are signed by their owner, so that one which crosses over can be seen.
+        new_span = {"drop": lambda _: "", "change": lambda _: "\n" + signed % "z"}.get(
+            rewrite, lambda span: span[0].split("<")[0] + signed % span[1][1:]
+        )
+        messages = [replace(m, text=SPAN.sub(new_span, m.text)) for m in history]
+        messages = [m for m in messages if m.text.strip() or m.role == "assistant"]
+        if rewrite == "edit" and messages:
+            messages[0] = replace(messages[0], text="Edited")
+        if rewrite == "retry" and len(messages) > 1:
+            messages.pop()
+        else:
+            messages.append(user(text + "\n" + signed % note if note else text or "so"))
+        try:
+            turn = self.core.submit(*messages, tenant=owner[0], id=owner[1], **options)
+        except ContextOverflowError:
+            return
+        self.turns.append(turn)
+        sent = ToyTemplate().render(turn.plan.chat.cutter.apply(turn.plan.cut))
+        assert visible(turn.tokens) == visible(sent)
+        seen = iter(SPAN.findall(turn.context))
+        assert all(span in seen for span in SPAN.findall(decode(sent)))
+        assert all(span[0] == str(OWNERS.index(owner)) for span in SPAN.findall(turn.context))
+        assert (turn.plan.hidden or 0) == len(turn.tokens) - len(sent)
+        assert not self.exact or turn.tokens == sent
+        self.tick(ticks)
+
+    @rule(ticks=st.sampled_from([1, 3, 20, 200]))
+    def tick(self, ticks):
+        for _ in range(ticks):
+            self.core.tick()
+
+    @precondition(lambda self: self.core.folder and self.core.engine.fail_in is None)
+    @rule(
+        then=st.sampled_from(["go on", "forget", "forget", "lose a file"]), pick=st.integers(0, 99)
+    )
+    def save(self, then, pick):
+        self.core.save()
+        if then != "go on":
+            list(self.core.scheduler.tree.evictions())
+        if then == "lose a file" and (
+            paths := sorted(self.core.folder.path.glob("*/*.safetensors"))
+        ):
+            paths[pick % len(paths)].write_bytes(b"gone")
+
+    @precondition(lambda self: self.core.scheduler.busy)
+    @rule(pick=st.integers(0, 5))
+    def cancel(self, pick):
+        unfinished = [turn for turn in self.turns if not turn.finish]
+        unfinished[pick % len(unfinished)].job.cancelled = True
+
+    @precondition(lambda self: self.core.engine.fail_in is None)
+    @rule()
+    def evict(self):
+        next(self.core.scheduler.tree.evictions(), None)
+
+    @precondition(lambda self: self.core.scheduler.epoch < 2 and len(self.turns) > 3)
+    @rule(calls=st.integers(0, 12))
+    def fail_soon(self, calls):
+        self.core.engine.fail_in = calls
+
+    @invariant()
+    def every_state_equals_a_cold_run_and_has_one_owner(self):
+        engine, sequences, checkpoints = self.core.engine, [], []
+        for node in self.core.scheduler.tree.nodes():
+            cold = digest(token for n in reversed(list(node.lineage())) for token in n.tokens)
+            held = [lease.sequence for lease in node.leases]
+            held += [] if node.sequence is None else [node.sequence]
+            assert held or node.children or not node.parent
+            assert all(engine.sequences[s].hashes[node.end] == cold for s in held), "wrong state"
+            sequences += held
+            if node.checkpoint:
+                assert engine.checkpoints[node.checkpoint.handle] == cold, "wrong state"
+                checkpoints.append(node.checkpoint.handle)
+        assert sorted(sequences) == sorted(engine.sequences)
+        assert sorted(checkpoints) == sorted(engine.checkpoints)
+        assert engine.used_bytes() <= self.core.limits.cache_bytes
+
+    def teardown(self):
+        if not hasattr(self, "core") or sys.exception():
+            return
+        self.core.engine.fail_in = None
+        self.core.drain()
+        assert all(turn.finish for turn in self.turns)
+        assert self.core.scheduler.epoch or Finish.FAILED not in {t.finish for t in self.turns}
+        list(self.core.scheduler.tree.evictions())
+        assert self.core.engine.used_bytes() == 0
+        if self.core.folder:
+            self.core.folder.close()
+            self.scratch.cleanup()
+
+
+def test_no_state_is_ever_wrong_and_no_bytes_leak():
+    run_state_machine_as_test(Machine, settings=SETTINGS)
+
+
+def test_the_machine_catches_a_broken_restore():
+    class KeepsTheLanesState(FakeEngine):
+        def resumed(self, lane, checkpoint):
+            stale = checkpoint is not None and lane in self.lanes
+            return self.lanes[lane].recurrent if stale else super().resumed(lane, checkpoint)
+
+    class Broken(Machine):
+        engine = KeepsTheLanesState
+
+    quick = settings(SETTINGS, phases=[Phase.generate], report_multiple_bugs=False)
+    with pytest.raises(AssertionError, match="wrong state"):
+        run_state_machine_as_test(Broken, settings=quick)

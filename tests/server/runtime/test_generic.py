@@ -1,0 +1,138 @@
+"""Architectures that only mlx-lm's own code runs, as small random models, over HTTP."""
+
+import importlib
+import json
+import shutil
+
+import mlx.core as mx
+import pytest
+from mlx.utils import tree_flatten, tree_map
+from mlx_lm.utils import load_model
+
+from tests.support.models import HYBRID
+from tests.support.serving import reply_of, serving, system, user
+from tests.support.turns import GO, forget_states, logprobs, reminded
+from twinkv_common.errors import StartupError
+from twinkv_server.commands.cli import parse
+from twinkv_server.commands.probe.matrix import Probe, table
+from twinkv_server.runtime.backends import select_backend
+from twinkv_server.runtime.startup import find_model
+
+SMALL = {
+    "vocab_size": 832,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 1e-6,
+}
+CONFIGS = {
+    "gemma3_text": {"sliding_window": 8, "sliding_window_pattern": 2},
+    "mamba": {
+        "state_size": 8,
+        "conv_kernel": 4,
+        "time_step_rank": 4,
+        "use_bias": False,
+        "use_conv_bias": True,
+    },
+    "deepseek_v41": {
+        "head_dim": 24,
+        "q_lora_rank": 16,
+        "qk_rope_head_dim": 8,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+        "moe_intermediate_size": 16,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": 8,
+        "compress_ratios": [0, 2, 2, 1],
+        "kv_source_layer_ids": [1, 3],
+        "index_source_layer_ids": [1, 3],
+        "index_n_heads": 8,
+        "index_head_dim": 24,
+        "index_topk": 64,
+    },
+    "gemma": {"rope_theta": 10000.0},  # only plain KV, which resumes anywhere
+}
+ASK = {"max_tokens": 4, "logprobs": True, "logit_bias": dict.fromkeys(map(str, range(300)), -100)}
+
+
+@pytest.fixture(scope="module", params=CONFIGS)
+def folder(request, tmp_path_factory):
+    folder = shutil.copytree(HYBRID, tmp_path_factory.mktemp("generic") / "model")
+    config = SMALL | CONFIGS[request.param] | {"model_type": request.param}
+    family = importlib.import_module(f"mlx_lm.models.{request.param}")
+    mx.random.seed(0)
+    weights = family.Model(family.ModelArgs.from_dict(config)).parameters()
+    weights = tree_map(lambda w: w + 0.05 * mx.random.normal(w.shape), weights)
+    mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(weights)))
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_warm_equals_cold_and_stock_mlx_lm(folder, caplog):
+    opening = system("Thank you. " * 8)
+    with serving(folder, "--backend", "mlx") as server:
+        first = server.chat(opening, reminded("Hello.", "Be brief."), **ASK)
+        requests = [(opening, user("Hello."), reply_of(first), GO), (opening, GO)]
+        warm = [server.chat(*request, **ASK) for request in requests]
+        assert warm[0].twinkv["match"] == "visible-prefix" and warm[0].twinkv["prefilled"] <= 20
+        assert warm[1].twinkv["cached"] > 20
+        for request, served in zip(requests, warm, strict=True):
+            forget_states(server)
+            cold = server.chat(*request, **ASK)
+            assert cold.twinkv["match"] == "miss" and logprobs(cold) == logprobs(served) != []
+        tokens = list(range(300, 340))
+        ours = server.client.completions.create(
+            model="", prompt=tokens, max_tokens=1, logprobs=1, temperature=0
+        )
+    logits = load_model(folder)[0](mx.array([tokens]))[0, -1]
+    best = (logits - mx.logsumexp(logits)).max().item()
+    assert ours.choices[0].logprobs.token_logprobs == [pytest.approx(best, abs=1e-3)]
+    assert "lacks speculation" in caplog.text
+
+
+def test_rebuild_goes_on_past_the_context(folder):
+    with serving(folder, "--backend", "mlx", "--ctx", 128, "--context-shift", "rebuild") as server:
+        history = [system("Hello.")]
+        for _ in range(12):
+            turn = server.chat(*(history := [*history, user("Thank you. Go on.")]), **ASK)
+            history.append(reply_of(turn))
+        forget_states(server)
+        assert turn.twinkv["dropped"] and logprobs(server.chat(*history[:-1], **ASK)) == logprobs(
+            turn
+        )
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(["jax"], "--backend mlx"), (["mlx", "--speculate", "ngram"], "cannot do --speculate")],
+)
+def test_what_it_cannot_do_stops_start_up(folder, flags, cause):
+    with pytest.raises(StartupError, match=cause), serving(folder, "--backend", *flags):
+        pass
+
+
+def test_a_model_is_sized_before_its_weights_are_there(tmp_path):
+    text = SMALL | CONFIGS["gemma3_text"] | {"model_type": "gemma3_text"}
+    config = {"model_type": "gemma3", "vocab_size": 832, "text_config": text}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    spec = find_model(parse(["serve", str(tmp_path)]), select_backend("mlx", tmp_path)).spec
+    assert (spec.vocab, spec.token_bytes(2)) == (832, 2 * 2 * 2 * 16 * 2) and spec.checkpoint_bytes(
+        2
+    )
+
+
+@pytest.mark.slow
+def test_the_trained_hybrid_passes_the_probe_on_the_generic_path(tmp_path):
+    folder = shutil.copytree(HYBRID, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["use_sliding_window"] = True  # which we refuse, and mlx-lm ignores
+    (folder / "config.json").write_text(json.dumps(config))
+    result = Probe(
+        parse(["probe", str(folder), "--branches", "2"]), select_backend("mlx", tmp_path)
+    ).run()
+    assert (result.verdict, result.settings["speculate"]) == ("passed", "off"), table(result)

@@ -1,0 +1,84 @@
+"""Published templates, against transformers' rendering of them."""
+
+import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from tests.support.models import real_template
+from twinkv_common.errors import StartupError
+from twinkv_common.history.conversation import Conversation, Message, ToolCall
+from twinkv_server.templates.template import ChatTemplate
+
+NAMES = [
+    "qwen3",
+    "qwen3_5_think",
+    "qwen3_5_nothink",
+    "qwen3_6",
+    "qwen3_8",
+    "qwen3_coder",
+    "llama3_1",
+    "llama3_2",
+]
+SPECIAL = {"bos_token": "<s>", "eos_token": "</s>"}
+TOOL = {
+    "type": "function",
+    "function": {
+        "name": "read",
+        "description": "Lit <é>",
+        "parameters": {"type": "object", "properties": {}},
+    },
+}
+
+
+@pytest.fixture(params=NAMES)
+def source(request):
+    return real_template(request.param).read_text()
+
+
+def rendered(model, source, *messages, after=None, tools=()):
+    template = ChatTemplate(source, model.tokenizer, SPECIAL)
+    tokens = template.render(Conversation(messages, tools), after)
+    return b"".join(map(model.tokenizer.piece, tokens)).decode()
+
+
+def test_the_prompt_is_what_transformers_renders(smollm2, source):
+    call = {
+        "id": "c",
+        "type": "function",
+        "function": {"name": "read", "arguments": {"b": 1, "a": "é"}},
+    }
+    plain = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Read it."},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "42", "tool_call_id": "c"},
+    ]
+    [theirs], _ = render_jinja_template(
+        [plain], [TOOL], chat_template=source, add_generation_prompt=True, **SPECIAL
+    )
+    messages = [Message(m["role"], m["content"], call_id=m.get("tool_call_id", "")) for m in plain]
+    messages[2] = Message("assistant", "", calls=(ToolCall("c", "read", '{"b":1,"a":"\\u00e9"}'),))
+    assert rendered(smollm2, source, *messages, tools=(TOOL,)) == theirs
+
+
+def test_half_an_emoji_in_arguments_is_repaired(smollm2, source):
+    call = Message("assistant", "", calls=(ToolCall("c", "read", r'{"a": "cut \ud83d"}'),))
+    assert "cut \ufffd" in rendered(smollm2, source, Message("user", "Hi"), call)
+
+
+def test_a_tail_is_what_follows_the_reply(smollm2, source):
+    messages = [Message("user", "One"), Message("assistant", "REPLY"), Message("user", "Two")]
+    whole = rendered(smollm2, source, *messages)
+    assert rendered(smollm2, source, *messages, after=1) == whole.split("REPLY")[1]
+
+
+def test_every_system_message_reaches_the_model_in_its_place(smollm2, source):
+    roles = ["system", "system", "user", "assistant", "system", "user"]
+    text = rendered(smollm2, source, *(Message(role, f"[{n}]") for n, role in enumerate(roles)))
+    places = [text.index(f"[{n}]") for n in range(len(roles))]
+    assert places == sorted(places)
+
+
+@pytest.mark.parametrize("broken", ["{% for %}", "no messages", "{{ messages.append(1) }}"])
+def test_a_broken_template_stops_start_up(smollm2, broken):
+    with pytest.raises(StartupError, match="--chat-template"):
+        ChatTemplate(broken, smollm2.tokenizer, {})

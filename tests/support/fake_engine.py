@@ -1,0 +1,196 @@
+"""An engine whose state is a hash of the tokens it consumed, so any desynchronisation shows.
+
+Its KV is a list of tokens, which can be cut anywhere. Its recurrent part is a running hash, which
+cannot rewind. A token is sampled from both, as on a real hybrid.
+"""
+
+from copy import copy
+from dataclasses import dataclass
+from functools import reduce
+from itertools import count
+
+import numpy as np
+
+from twinkv_common.engine import EXPORT_TOKENS, CacheFullError, Sample
+from twinkv_common.model.sizing import Limits
+
+CHECKPOINT_BYTES = 20  # a token takes 1
+
+
+def fold(state, token):
+    return (state * 1_000_003 + token + 1) % (2**61 - 1)
+
+
+def digest(tokens):
+    return reduce(fold, tokens, 0)
+
+
+def fake_limits(recurrent, ctx=400, lanes=3, chunk=16, cache_bytes=1000, **more):
+    return Limits(
+        ctx, lanes, chunk, "float32", cache_bytes, cache_bytes, CHECKPOINT_BYTES * recurrent, **more
+    )
+
+
+@dataclass
+class FakeSequence:
+    hashes: list  # of each prefix, the empty one included
+    capacity: int
+
+    @property
+    def length(self):
+        return len(self.hashes) - 1
+
+
+@dataclass
+class FakeLane:
+    sequence: int
+    recurrent: int
+    prompt: list
+    drawn: int
+
+
+class FakeEngine:
+    def __init__(self, limits, pick=lambda state, lane: 10 + state % 26):
+        self.limits, self.pick = limits, pick
+        self.fail_in = None  # raise at that many more calls
+        self.computed = self.copied_tokens = 0
+        self._handles = count()
+        self.reset()
+
+    def reset(self):
+        self.sequences, self.checkpoints, self.lanes, self.tentative = {}, {}, {}, {}
+        self.broken = False
+
+    def warm_up(self):
+        assert not self.used_bytes()
+
+    def open(self, source, length, capacity):
+        self._call(capacity)
+        hashes = [0] if source is None else self.sequences[source].hashes[: length + 1]
+        assert len(hashes) == length + 1
+        self.copied_tokens += length
+        self.sequences[handle := next(self._handles)] = FakeSequence(hashes, capacity)
+        return handle
+
+    def reserve(self, sequence, capacity):
+        held = self.sequences[sequence]
+        self._call(capacity - held.capacity)
+        held.capacity = max(capacity, held.capacity)
+
+    def trim(self, sequence, length):
+        self._call()
+        held = self.sequences[sequence]
+        assert length <= held.length
+        del held.hashes[length + 1 :]
+        held.capacity = length
+
+    def checkpoint(self, lane):
+        assert self.limits.recurrent
+        self._call(CHECKPOINT_BYTES)
+        self.checkpoints[handle := next(self._handles)] = self.lanes[lane].recurrent
+        return handle
+
+    def release(self, handle):
+        self._call()
+        del (self.checkpoints if handle in self.checkpoints else self.sequences)[handle]
+
+    def start(self, lane, sequence, checkpoint, settings, prompt, reply):
+        self._call()
+        assert 0 <= lane < self.limits.lanes
+        self.lanes[lane] = FakeLane(sequence, self.resumed(lane, checkpoint), prompt, len(reply))
+
+    def resumed(self, lane, checkpoint):
+        return 0 if checkpoint is None else self.checkpoints[checkpoint]
+
+    def step(self, rows):
+        assert not self.tentative, "a step with drafts was never committed"
+        assert (
+            sum(len(r.tokens) for r in rows if len(r.tokens) - r.drafted > 1) <= self.limits.chunk
+        )
+        return list(map(self._row, rows))
+
+    def commit(self, kept):
+        for number, consumed in kept.items():
+            self._call()
+            lane, (length, recurrent, tokens) = self.lanes[number], self.tentative.pop(number)
+            del self.sequences[lane.sequence].hashes[length + consumed + 1 :]
+            lane.recurrent = reduce(fold, tokens[:consumed], recurrent)
+
+    def draft(self, pending):
+        """Right for as many tokens as the state happens to say."""
+        self._call()
+        drafts = {}
+        for number, token in pending.items():
+            lane = copy(self.lanes[number])
+            state, drafts[number] = self.sequences[lane.sequence].hashes[-1], []
+            for _ in range(self.limits.draft):
+                state = fold(state, token)
+                token = self.pick(state, lane) if state % 4 else 65
+                drafts[number].append(token)
+                lane.drawn += 1
+        return drafts
+
+    def slide(self, source, ranges, capacity):
+        """Exact, unlike a real one, so that a wrong range shows as a wrong hash."""
+        assert not self.limits.recurrent
+        old = self.sequences[source].hashes
+        handle = self.open(None, 0, capacity)
+        new = self.sequences[handle].hashes
+        for at in (at for kept in ranges for at in kept):
+            new.append(fold(new[-1], (old[at + 1] - fold(old[at], 0)) % (2**61 - 1)))
+        return handle
+
+    def export(self, handle, tokens):
+        self._call()
+        if not tokens:
+            return {"matrix": np.array([self.checkpoints[handle]])}
+        assert len(tokens) <= EXPORT_TOKENS and tokens.stop <= self.sequences[handle].length
+        return {"kv": np.array(self.sequences[handle].hashes[tokens.start + 1 : tokens.stop + 1])}
+
+    def restore(self, lane, arrays, tokens):
+        self._call()
+        if "kv" in arrays:
+            held = self.sequences[self.lanes[lane].sequence]
+            held.hashes += arrays["kv"][tokens.start : tokens.stop].tolist()
+            assert held.length <= held.capacity
+        else:
+            [self.lanes[lane].recurrent] = arrays["matrix"].tolist()
+
+    def _row(self, row):
+        self._call()  # so that a failure can leave a batch half done
+        lane, samples, agreed = self.lanes[row.lane], [], row.sample
+        held = self.sequences[lane.sequence]
+        if row.drafted:
+            self.tentative[row.lane] = held.length, lane.recurrent, row.tokens
+        for left, token in zip(range(len(row.tokens) - 1, -1, -1), row.tokens, strict=True):
+            held.hashes.append(fold(held.hashes[-1], token))
+            lane.recurrent = fold(lane.recurrent, token)
+            if agreed and left <= row.drafted:
+                state = (
+                    held.hashes[-1],
+                    lane.recurrent if self.limits.recurrent else held.hashes[-1],
+                )
+                samples.append(Sample(self.pick(sum(state) // 2, lane), logits=state))
+                lane.drawn += 1
+                agreed = left and samples[-1].token == row.tokens[-left]
+        assert held.length <= held.capacity
+        self.computed += len(row.tokens)
+        return samples
+
+    def used_bytes(self):
+        tokens = sum(held.capacity for held in self.sequences.values())
+        return tokens + CHECKPOINT_BYTES * len(self.checkpoints)
+
+    def _call(self, more_bytes=0):
+        assert not self.broken, "the engine was used after a failure, with no reset"
+        if self.fail_in is not None:
+            self.fail_in -= 1
+            if self.fail_in < 0:
+                self.fail_in, self.broken = None, True
+                raise DeviceLostError
+        if self.used_bytes() + more_bytes > self.limits.cache_bytes:
+            raise CacheFullError
+
+
+class DeviceLostError(Exception):
+    pass

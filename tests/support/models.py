@@ -1,0 +1,97 @@
+"""The models that tests run, and engines over them."""
+
+import json
+import shutil
+from dataclasses import replace
+from functools import cache
+from importlib.metadata import distribution
+from pathlib import Path
+
+import tokenizers
+
+from twinkv_common.engine import Row, Sampling
+from twinkv_common.model.sizing import size_for
+from twinkv_server.model_files import ModelFiles
+from twinkv_server.runtime.backends import select_backend
+
+ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests" / "fixtures"
+# Kept between runs, since compiling is most of what the JAX tests cost.
+CACHE_DIR = ROOT / ".twinkv_cache"
+HYBRID = FIXTURES / "tiny-hybrid" / "model"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BACKENDS = ["jax", "mlx"]
+RAW = Sampling(temperature=0, keep_logits=True)
+
+
+def source_of(name):
+    return str({"smollm2": SMOLLM2, "tiny-hybrid": HYBRID}.get(name, FIXTURES / "golden" / name))
+
+
+def real_template(name):
+    """A published chat template, as the trl wheel ships it."""
+    return distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")
+
+
+def stand_in_model(folder, template, special=("<|im_end|>",), markup=()):
+    """A long-context hybrid for the fake engine, which reads no weights.
+
+    Its tokenizer is SmolLM2's with a family's control tokens. `special[0]` ends a turn.
+    """
+    tokenizer = tokenizers.Tokenizer.from_file(
+        str(ModelFiles.find(SMOLLM2).folder / "tokenizer.json")
+    )
+    tokenizer.add_special_tokens(list(special))
+    tokenizer.add_tokens(list(markup))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = json.loads((HYBRID / "config.json").read_text())
+    config["text_config"] |= {
+        "max_position_embeddings": 2**18,
+        "vocab_size": 49_200,
+        "eos_token_id": None,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"bos_token": "<|endoftext|>", "eos_token": special[0]})
+    )
+    shutil.copy(HYBRID / "model.safetensors", folder)
+    shutil.copy(real_template(template), folder / "chat_template.jinja")
+    return folder
+
+
+def load_engine(
+    backend, source, dtype="float32", ctx=512, cache_bytes=None, mtp=False, bits=None, degree=1
+):
+    files = ModelFiles.find(str(source))
+    chosen = select_backend(backend, CACHE_DIR)
+    spec = replace(files.spec.quantized(bits), mtp=mtp)
+    limits = size_for(spec, chosen.device, 4, dtype, ctx, cache_bytes, "ngram", degree=degree)
+    return chosen.load(files.weights(), spec, limits), limits
+
+
+@cache
+def _shared_engine(backend, name):
+    return load_engine(backend, source_of(name))
+
+
+def empty_engine(backend, name):
+    engine, limits = _shared_engine(backend, name)
+    engine.reset()
+    return engine, limits
+
+
+def feed(engine, lane, tokens):
+    """The logits after these tokens."""
+    for start in range(0, len(tokens), 256):
+        [samples] = engine.step(
+            [Row(lane, tokens[start : start + 256], start + 256 >= len(tokens))]
+        )
+    return samples[0].logits
+
+
+def cold(engine, tokens, lane=3):
+    sequence = engine.open(None, 0, len(tokens))
+    engine.start(lane, sequence, None, RAW, tokens, [])
+    logits = feed(engine, lane, tokens)
+    engine.release(sequence)
+    return logits

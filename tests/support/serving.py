@@ -1,0 +1,126 @@
+"""Real servers on a loopback port: in this process over any engine, or as the `twinkv` command."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import anthropic
+import openai
+
+from tests.support.fake_engine import FakeEngine
+from tests.support.models import CACHE_DIR, SMOLLM2
+from twinkv_common.model.sizing import Device
+from twinkv_server.commands.cli import parse
+from twinkv_server.commands.serve import in_background
+from twinkv_server.runtime.backends import Backend, select_backend
+from twinkv_server.runtime.service import Service
+from twinkv_server.runtime.startup import open_service
+from twinkv_server.web.guard import access_for
+
+COMMAND = [sys.executable, "-m", "twinkv_server"]
+
+
+@dataclass
+class Server:
+    url: str
+    service: Service = None
+    engine: object = None
+    log: object = None
+    process: object = None
+
+    def __post_init__(self):
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.claude = anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0)
+
+    def chat(self, *messages, **options):
+        options = {"model": "any", "temperature": 0, **options}
+        return self.client.chat.completions.create(messages=list(messages), **options)
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def system(content):
+    return {"role": "system", "content": content}
+
+
+def reply_of(response):
+    return {"role": "assistant", "content": response.choices[0].message.content}
+
+
+@contextmanager
+def serving(model, *flags, backend=None):
+    flags = parse(["serve", str(model), "--disk-cache", "off", *map(str, flags)])
+    backend, engines = backend or select_backend(flags.backend, CACHE_DIR), []
+
+    def load(*arguments):
+        engines.append(backend.load(*arguments))
+        return engines[0]
+
+    service = open_service(flags, replace(backend, load=load))
+    with in_background(service, access_for(flags, True)) as url:
+        yield Server(url, service, engines[0])
+
+
+@contextmanager
+def scripted(*flags, model=SMOLLM2):
+    """The real server over the fake engine.
+
+    `say` sets what the model answers from then on: a text, or a function from the prompt's text.
+    """
+
+    def spell(tokens):
+        return b"".join(map(server.service.model.tokenizer.piece, tokens)).decode()
+
+    def pick(state, lane):
+        if not hasattr(lane, "script"):
+            text, end = script
+            text = text(spell(lane.prompt)) if callable(text) else text
+            model = server.service.model
+            lane.script = model.tokenizer.encode(text) + [max(model.stop_tokens)] * end
+        return lane.script[min(lane.drawn, len(lane.script) - 1)]
+
+    def say(text, end=True):
+        script[:] = text, end
+
+    script = []
+    backend = Backend("fake", Device("cpu", "", 2**40), lambda *given: FakeEngine(given[-1], pick))
+    with serving(model, *flags, backend=backend) as server:
+        server.say, server.spell = say, spell
+        server.context = lambda: spell(server.engine.lanes[0].prompt)
+        say("Fine.")
+        yield server
+
+
+@contextmanager
+def command(arguments, log, **options):
+    """A server in a process of its own, whose output goes to the file `log`."""
+    env = (
+        os.environ
+        | {"TWINKV_CACHE_DIR": str(CACHE_DIR), "TWINKV_PORT": "0", "TWINKV_DISK_CACHE": "off"}
+        | options.pop("env", {})
+    )
+    with log.open("w") as output:
+        process = subprocess.Popen(arguments, stdout=output, stderr=output, env=env, **options)
+    try:
+        ready = wait_for(
+            lambda: re.search(r"ready at (\S+)", log.read_text()) or process.poll(), 900
+        )
+        assert process.poll() is None, log.read_text()
+        yield Server(ready[1], log=log, process=process)
+    finally:
+        process.terminate()
+        process.wait(30)
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return result
