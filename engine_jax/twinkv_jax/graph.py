@@ -29,7 +29,7 @@ class _Tentative(NamedTuple):
 
 class Graph:
     def __init__(self, files: list[Path], spec: ModelSpec, limits: Limits) -> None:
-        self.mesh = Mesh(Sharding(spec, limits.degree))
+        self.mesh = Mesh(Sharding(spec, limits.tp_size))
         self.spec, self._limits = self.mesh.sharding.local, limits  # one rank's
         self._weights = load_weights(files, self.mesh, limits.dtype)
         self._head = self._weights._replace(layers=[])
@@ -109,7 +109,7 @@ class Graph:
     def commit(self, kept: list[int]) -> None:
         assert self._tentative
         (batch, inputs, hidden), self._tentative = self._tentative, None
-        counts = np.zeros(len(batch.counts) // self.mesh.degree, np.int32)
+        counts = np.zeros(len(batch.counts) // self.mesh.tp_size, np.int32)
         counts[: len(kept)] = kept
         batch = batch._replace(counts=self.mesh.deal("counts", counts))
         for group, recorded in zip(self._groups, inputs, strict=True):

@@ -36,13 +36,13 @@ def program(static: str = "", donate: str = "") -> Callable[[F], F]:
 
 class Mesh:
     def __init__(self, sharding: Sharding) -> None:
-        self.sharding, self.degree = sharding, sharding.degree
-        self.devices = jax.devices()[: self.degree]
+        self.sharding, self.tp_size = sharding, sharding.tp_size
+        self.devices = jax.devices()[: self.tp_size]
         self.placement = NamedSharding(jax.sharding.Mesh(self.devices, (AXIS,)), _OWN)
 
     def run(self, jitted: Callable[..., Any], *arguments: Any) -> Any:
         """NumPy arrays among the arguments go whole to every rank."""
-        if self.degree == 1:
+        if self.tp_size == 1:
             return jitted(*arguments)
         return self.spread(jitted, *arguments)(*arguments)
 
@@ -58,7 +58,7 @@ class Mesh:
     ) -> Any:
         """Each rank's part goes from the host straight to its device."""
         finish = then or (lambda placed: placed)
-        if self.degree == 1:
+        if self.tp_size == 1:
             return finish(jax.device_put(array))
         parts = [
             finish(jax.device_put(self.sharding.part(name, array, rank, np.concatenate), device))
@@ -73,10 +73,10 @@ class Mesh:
 
     def first(self, array: jax.Array) -> jax.Array:
         """One rank's copy of what all have."""
-        return array if self.degree == 1 else array.addressable_data(0)
+        return array if self.tp_size == 1 else array.addressable_data(0)
 
     def _joined(self, *parts: jax.Array) -> jax.Array:
-        shape = (len(parts[0]) * self.degree, *parts[0].shape[1:])
+        shape = (len(parts[0]) * self.tp_size, *parts[0].shape[1:])
         return jax.make_array_from_single_device_arrays(shape, self.placement, list(parts))
 
 

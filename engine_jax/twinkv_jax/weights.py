@@ -12,7 +12,7 @@ import numpy as np
 from twinkv_common.errors import StartupError
 from twinkv_common.model.quantization import Packing, plain_name
 from twinkv_common.model.spec import ModelSpec
-from twinkv_common.model.stored_weights import lacks_its_one, stacked_experts
+from twinkv_common.model.stored_weights import needs_unit_offset, stacked_experts
 
 from .mesh import Mesh
 from .packed import Matrix, Packed, pack
@@ -115,7 +115,7 @@ def load_weights(files: list[Path], mesh: Mesh, dtype: str) -> Weights:
         is_matrix = len(shape) > 1 and "conv1d" not in name
         wanted = jnp.dtype(dtype) if is_matrix else np.float32
         value = checkpoint.read(name, shape).astype(wanted, copy=False)
-        if lacks_its_one(name, spec, converted):
+        if needs_unit_offset(name, spec, converted):
             value = value + 1
         value = mesh.deal(
             name, value, partial(pack, packing=to_pack[name]) if name in to_pack else None

@@ -37,10 +37,10 @@ class _Step(NamedTuple):
 
 class MlxEngine:
     def __init__(self, files: list[Path], spec: ModelSpec, limits: Limits) -> None:
-        self._sharding = Sharding(spec, limits.degree)
+        self._sharding = Sharding(spec, limits.tp_size)
         self._vocab, spec = spec.vocab, self._sharding.local
         self._spec, self._limits = spec, limits
-        self._rank = mx.distributed.init().rank() if limits.degree > 1 else None
+        self._rank = mx.distributed.init().rank() if limits.tp_size > 1 else None
         self._dtype = mx.float32 if limits.dtype == "float32" else mx.bfloat16
         maybe_set_recommended_wired_limit()
         self._forward = Forward(

@@ -59,7 +59,7 @@ class Leader:
     """An `Engine`."""
 
     def __init__(self, files: list[Path], spec: ModelSpec, limits: Limits) -> None:
-        if (size := _join(limits.degree).size()) != limits.degree:
+        if (size := _join(limits.tp_size).size()) != limits.tp_size:
             raise StartupError(f"{size} ranks were launched: use --tensor-parallel {size}")
         _broadcast(("load", (list(map(str, files)), spec, limits)))
         self._engine, self._in_step = MlxEngine(files, spec, limits), True
@@ -107,18 +107,18 @@ def follow(
 
 
 @cache
-def _join(degree: int) -> mx.distributed.Group:
+def _join(tp_size: int) -> mx.distributed.Group:
     threading.Thread(target=_Watch.run, daemon=True).start()
     if "MLX_RANK" in os.environ:
         return mx.distributed.init(strict=True)
     with ExitStack() as stack, tempfile.NamedTemporaryFile("w") as hosts:
         probes = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(degree)
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(tp_size)
         ]
         json.dump([[f"127.0.0.1:{probe.getsockname()[1]}"] for probe in probes], hosts)
         hosts.flush()
         stack.close()
-        for rank in range(1, degree):
+        for rank in range(1, tp_size):
             env = os.environ | {"MLX_RANK": str(rank), "MLX_HOSTFILE": hosts.name}
             # In a session of its own, so that Ctrl-C lets the leader drain and save first.
             _Watch.local_ranks.append(

@@ -40,7 +40,7 @@ def restore_checkpoint(arrays: Arrays, dtype: mx.Dtype) -> list[Recurrent]:
 
 def to_host(own: dict[str, mx.array], sharding: Sharding) -> Arrays:
     def whole(name: str, array: mx.array) -> np.ndarray:
-        parts = mx.distributed.all_gather(array[None]) if sharding.degree > 1 else array[None]
+        parts = mx.distributed.all_gather(array[None]) if sharding.tp_size > 1 else array[None]
         array = sharding.whole(name, list(parts), mx.concatenate)
         return np.array(array.view(mx.uint16) if array.dtype == mx.bfloat16 else array, order="C")
 

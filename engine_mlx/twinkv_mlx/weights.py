@@ -14,7 +14,7 @@ from twinkv_common.errors import StartupError
 from twinkv_common.model.quantization import Packing, plain_name
 from twinkv_common.model.sharding import Sharding
 from twinkv_common.model.spec import ModelSpec
-from twinkv_common.model.stored_weights import lacks_its_one, stacked_experts
+from twinkv_common.model.stored_weights import needs_unit_offset, stacked_experts
 
 
 class _Head(Module):
@@ -52,7 +52,7 @@ def load_model(files: list[Path], sharding: Sharding, rank: int, dtype: mx.Dtype
             p if p.dtype == mx.uint32 else p.astype(mx.float32 if "A_log" in name else dtype)
             for p in parts
         ]
-        if lacks_its_one(name, spec, converted):
+        if needs_unit_offset(name, spec, converted):
             parts[0] += 1
         if packing := to_pack.get(name):
             parts = list(mx.quantize(parts[0], packing.group, packing.bits))
@@ -63,7 +63,7 @@ def load_model(files: list[Path], sharding: Sharding, rank: int, dtype: mx.Dtype
             )
             packings[path.removesuffix(".weight")] = {"bits": bits, "group_size": group}
         # A slice would keep the whole tensor alive.
-        mx.eval(parts := [mx.contiguous(p * 1 if sharding.degree > 1 else p) for p in parts])
+        mx.eval(parts := [mx.contiguous(p * 1 if sharding.tp_size > 1 else p) for p in parts])
         stem = path.removesuffix("weight")
         weights |= dict(zip([path, f"{stem}scales", f"{stem}biases"], parts, strict=False))
     model = _build(sharding.local)

@@ -27,7 +27,7 @@ class Format:
 
 
 @dataclass(frozen=True)
-class Ask:
+class GenerationRequest:
     prompt: Conversation | str | list[int]
     sampling: Mapping[str, Any] = field(default_factory=dict)  # the `Sampling` fields that were set
     max_tokens: int | None = None

@@ -13,8 +13,8 @@ from tests.support.models import BACKENDS, FIXTURES, load_engine
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("degree", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_packed_experts_match_stock_mlx_lm(backend, degree, tmp_path):
+@pytest.mark.parametrize("tp_size", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_packed_experts_match_stock_mlx_lm(backend, tp_size, tmp_path):
     config = json.loads((FIXTURES / "golden" / "qwen3_moe" / "config.json").read_text())
     config |= {"hidden_size": 64, "head_dim": 32, "moe_intermediate_size": 128, "num_experts": 6}
     config |= {"rope_theta": 10000.0, "norm_topk_prob": True}
@@ -24,5 +24,5 @@ def test_packed_experts_match_stock_mlx_lm(backend, degree, tmp_path):
     mx.save_safetensors(str(plain / "model.safetensors"), dict(tree_flatten(model.parameters())))
     (plain / "config.json").write_text(json.dumps(config))
     theirs = converted(plain, tmp_path, 4)
-    ours = last_logits(load_engine(backend, tmp_path, degree=degree)[0])
+    ours = last_logits(load_engine(backend, tmp_path, tp_size=tp_size)[0])
     np.testing.assert_allclose(ours, theirs[[0, 2, 3]], atol=1e-3)

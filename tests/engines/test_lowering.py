@@ -66,7 +66,7 @@ def test_once_compiled_the_cache_is_aliased_and_temporaries_ignore_the_context(n
 
 @pytest.mark.parametrize("name", ["begin", "layers", "project"])
 def test_on_eight_devices_a_decode_step_exchanges_only_activations(name):
-    traced, updated = trace(name, SPEC, GPU, LONG, DECODE, degree=8)
+    traced, updated = trace(name, SPEC, GPU, LONG, DECODE, tp_size=8)
     assert "all_reduce" in for_cuda(traced) or name == "project"
     compiled = traced.lower().compile()
     pattern = (

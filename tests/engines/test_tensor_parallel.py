@@ -12,21 +12,21 @@ BOTH = [("jax", 2), ("mlx", 2)]
 
 
 @pytest.mark.parametrize(
-    ("backend", "degree", "name"),
+    ("backend", "tp_size", "name"),
     [(*ranks, name) for ranks in BOTH for name in ("llama", "qwen3_5_moe")]
     + [pytest.param("jax", 4, "qwen3", marks=pytest.mark.slow)],
 )
-def test_logits_match_transformers(backend, degree, name):
+def test_logits_match_transformers(backend, tp_size, name):
     """At four, each of the two KV heads is on two ranks."""
-    assert worst_error(load_engine(backend, source_of(name), degree=degree)[0], name) < 1e-3
+    assert worst_error(load_engine(backend, source_of(name), tp_size=tp_size)[0], name) < 1e-3
 
 
 @pytest.mark.parametrize(
-    ("backend", "degree", "name"), [*((*ranks, "qwen3_5") for ranks in BOTH), ("jax", 4, "qwen3")]
+    ("backend", "tp_size", "name"), [*((*ranks, "qwen3_5") for ranks in BOTH), ("jax", 4, "qwen3")]
 )
 @pytest.mark.slow
-def test_a_state_saved_at_one_degree_opens_at_another(backend, degree, name):
-    engines = [empty_engine("mlx", name), load_engine(backend, source_of(name), degree=degree)]
+def test_a_state_saved_at_one_degree_opens_at_another(backend, tp_size, name):
+    engines = [empty_engine("mlx", name), load_engine(backend, source_of(name), tp_size=tp_size)]
     for (source, limits), (target, _) in (engines, engines[::-1]):
         sequence, saved = computed(source, limits, text(70, 0))
         target.start(1, target.open(None, 0, 99), None, RAW, [], [])
@@ -36,13 +36,13 @@ def test_a_state_saved_at_one_degree_opens_at_another(backend, degree, name):
         np.testing.assert_allclose(feed(target, 1, [5]), feed(source, 0, [5]), atol=1e-3)
 
 
-@pytest.mark.parametrize(("backend", "degree"), BOTH)
+@pytest.mark.parametrize(("backend", "tp_size"), BOTH)
 @pytest.mark.slow
-def test_drafts_from_the_head_are_those_of_one_device(backend, degree):
+def test_drafts_from_the_head_are_those_of_one_device(backend, tp_size):
     results = []
     for engine, _ in (
         load_engine("mlx", HYBRID, mtp=True),
-        load_engine(backend, HYBRID, mtp=True, degree=degree),
+        load_engine(backend, HYBRID, mtp=True, tp_size=tp_size),
     ):
         engine.start(0, engine.open(None, 0, 99), None, RAW, TOKENS, [])
         feed(engine, 0, TOKENS)
@@ -53,13 +53,13 @@ def test_drafts_from_the_head_are_those_of_one_device(backend, degree):
     np.testing.assert_allclose(*results, atol=1e-3)
 
 
-@pytest.mark.parametrize(("backend", "degree"), BOTH)
+@pytest.mark.parametrize(("backend", "tp_size"), BOTH)
 @pytest.mark.slow
-def test_a_slide_is_that_of_one_device(backend, degree):
+def test_a_slide_is_that_of_one_device(backend, tp_size):
     results = []
     for engine, limits in (
         empty_engine("mlx", "llama"),
-        load_engine(backend, source_of("llama"), degree=degree),
+        load_engine(backend, source_of("llama"), tp_size=tp_size),
     ):
         sequence, _ = computed(engine, limits, text(70, 0))
         engine.start(1, engine.slide(sequence, [range(9), range(30, 70)], 99), None, RAW, [], [])
@@ -68,13 +68,13 @@ def test_a_slide_is_that_of_one_device(backend, degree):
 
 
 @pytest.mark.parametrize(
-    ("name", "degree", "bits", "cause"),
+    ("name", "tp_size", "bits", "cause"),
     [
         ("llama", 3, None, "4 query heads"),
         ("qwen3_5", 4, None, "2 recurrent key heads"),
         ("qwen3", 2, 4, "quantised groups"),
     ],
 )
-def test_a_degree_that_cannot_work(name, degree, bits, cause):
+def test_a_degree_that_cannot_work(name, tp_size, bits, cause):
     with pytest.raises(StartupError, match=cause):
-        load_engine("jax", source_of(name), degree=degree, bits=bits)
+        load_engine("jax", source_of(name), tp_size=tp_size, bits=bits)

@@ -63,18 +63,20 @@ def programs(spec, kernels, ctx, rows, width):
     }
 
 
-def trace(name, spec, kernels, ctx, shape, degree=1):
+def trace(name, spec, kernels, ctx, shape, tp_size=1):
     """The traced program, and one device's part of what it updates in place."""
-    mesh = Mesh(Sharding(spec, degree))
-    kernels = kernels._replace(spread=degree > 1)
+    mesh = Mesh(Sharding(spec, tp_size))
+    kernels = kernels._replace(spread=tp_size > 1)
     program, arguments, updated = programs(mesh.sharding.local, kernels, ctx, *shape)[name]
-    if degree == 1:
+    if tp_size == 1:
         return program.trace(*arguments), updated
 
     def on_all(leaf):
         if not isinstance(leaf, Shape):
             return leaf
-        return Shape((degree * leaf.shape[0], *leaf.shape[1:]), leaf.dtype, sharding=mesh.placement)
+        return Shape(
+            (tp_size * leaf.shape[0], *leaf.shape[1:]), leaf.dtype, sharding=mesh.placement
+        )
 
     arguments = jax.tree.map(on_all, arguments)
     return mesh.spread(program, *arguments).trace(*arguments), updated

@@ -60,12 +60,12 @@ def stand_in_model(folder, template, special=("<|im_end|>",), markup=()):
 
 
 def load_engine(
-    backend, source, dtype="float32", ctx=512, cache_bytes=None, mtp=False, bits=None, degree=1
+    backend, source, dtype="float32", ctx=512, cache_bytes=None, mtp=False, bits=None, tp_size=1
 ):
     files = ModelFiles.find(str(source))
     chosen = select_backend(backend, CACHE_DIR)
     spec = replace(files.spec.quantized(bits), mtp=mtp)
-    limits = size_for(spec, chosen.device, 4, dtype, ctx, cache_bytes, "ngram", degree=degree)
+    limits = size_for(spec, chosen.device, 4, dtype, ctx, cache_bytes, "ngram", tp_size=tp_size)
     return chosen.load(files.weights(), spec, limits), limits
 
 

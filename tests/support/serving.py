@@ -14,7 +14,7 @@ import openai
 from tests.support.fake_engine import FakeEngine
 from tests.support.models import CACHE_DIR, SMOLLM2
 from twinkv_common.model.sizing import Device
-from twinkv_server.commands.cli import parse
+from twinkv_server.commands.cli import parse_settings
 from twinkv_server.commands.serve import in_background
 from twinkv_server.runtime.backends import Backend, select_backend
 from twinkv_server.runtime.service import Service
@@ -55,15 +55,15 @@ def reply_of(response):
 
 @contextmanager
 def serving(model, *flags, backend=None):
-    flags = parse(["serve", str(model), "--disk-cache", "off", *map(str, flags)])
-    backend, engines = backend or select_backend(flags.backend, CACHE_DIR), []
+    settings = parse_settings([str(model), "--disk-cache", "off", *map(str, flags)])
+    backend, engines = backend or select_backend(settings.backend, CACHE_DIR), []
 
     def load(*arguments):
         engines.append(backend.load(*arguments))
         return engines[0]
 
-    service = open_service(flags, replace(backend, load=load))
-    with in_background(service, access_for(flags, True)) as url:
+    service = open_service(settings, replace(backend, load=load))
+    with in_background(service, access_for(settings, True)) as url:
         yield Server(url, service, engines[0])
 
 

@@ -28,7 +28,7 @@ class Reading(Protocol):
     def close(self) -> None: ...
 
 
-class Shelf(Protocol):
+class SavedPrefix(Protocol):
     """The pieces that lie along one run of tokens. No method waits for a file's content."""
 
     def block(self, start: int) -> list[Piece]:
@@ -47,10 +47,10 @@ class Shelf(Protocol):
 
 
 class Archive(Protocol):
-    def shelf(self, space: str, tokens: list[int]) -> Shelf: ...
+    def shelf(self, space: str, tokens: list[int]) -> SavedPrefix: ...
 
 
-def saved_pieces(shelf: Shelf, start: int, limit: int, recurrent: bool) -> list[Piece]:
+def saved_pieces(shelf: SavedPrefix, start: int, limit: int, recurrent: bool) -> list[Piece]:
     """What takes a state at `start` furthest towards `limit`."""
     found: list[Piece] = []
     checkpoint = None

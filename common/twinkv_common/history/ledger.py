@@ -120,7 +120,7 @@ class Ledger:
         new_links = list(links[max(len(old_links) - 1, 0) :])
         if old_links:
             # The context holds the reply as it was sampled, whatever the request left of it.
-            new_links[0] = replace(old_links[-1], trailing=new_links[0].trailing)
+            new_links[0] = replace(old_links[-1], trailing_digests=new_links[0].trailing_digests)
         record = Record(
             parent, tuple(new_links), array("i", tokens[old_tokens:]), computed, setting
         )
@@ -205,9 +205,9 @@ def _compare(held: Sequence[Link], sent: Sequence[Link], cut: frozenset[int]) ->
         if old.verbatim and new.verbatim and old.verbatim != new.verbatim:
             return place
         # Spans that trail the last reply are part of the new turn.
-        wanted = new.asides + (new.trailing if place < len(sent) - 1 else ())
+        wanted = new.droppable_digests + (new.trailing_digests if place < len(sent) - 1 else ())
         matched = 0
-        for aside in old.asides + old.trailing:
+        for aside in old.droppable_digests + old.trailing_digests:
             if wanted[matched : matched + 1] == (aside,):
                 matched += 1
             else:

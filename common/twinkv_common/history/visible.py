@@ -17,8 +17,8 @@ class Link:
     key: bytes  # covers every visible form up to and including this one
     index: int | None = None  # in `Conversation.messages`; None for the links that root the chain
     is_reply: bool = False
-    asides: tuple[bytes, ...] = ()  # digests of what may be dropped: spans, or reasoning
-    trailing: tuple[bytes, ...] = ()  # the same, from the messages of spans alone
+    droppable_digests: tuple[bytes, ...] = ()  # digests of what may be dropped: spans, or reasoning
+    trailing_digests: tuple[bytes, ...] = ()  # the same, from the messages of spans alone
     verbatim: bytes | None = None  # digest of a text with no span, so no whitespace to excuse
     echoes: frozenset[str] = frozenset()  # a reply's call ids and signature
     origin: str = ""
@@ -38,15 +38,25 @@ def chain(conversation: Conversation, scanner: SpanScanner) -> list[Link]:
         split = scanner.split(message.text)
         # Clients move a span between a tool result and the user text that follows it.
         voice = "system" if message.role == "system" else "user"
-        asides = tuple(_digest(voice, span) for span in split.spans)
+        droppable_digests = tuple(_digest(voice, span) for span in split.spans)
         if _is_spans_alone(message, split):
-            links[-1] = replace(links[-1], trailing=links[-1].trailing + asides)
+            links[-1] = replace(
+                links[-1], trailing_digests=links[-1].trailing_digests + droppable_digests
+            )
             continue
         # Clients rename call ids, so a result is known by the place of its call.
         answers = call_ids.index(message.call_id) if message.call_id in call_ids else None
         key = _digest(links[-1].key.hex(), message.role, str(answers), split.visible)
-        verbatim = None if asides else _digest(message.text)
-        links.append(Link(key, index, asides=asides, verbatim=verbatim, origin=message.origin))
+        verbatim = None if droppable_digests else _digest(message.text)
+        links.append(
+            Link(
+                key,
+                index,
+                droppable_digests=droppable_digests,
+                verbatim=verbatim,
+                origin=message.origin,
+            )
+        )
     return links
 
 
@@ -69,7 +79,7 @@ def reply_link(
         _digest(previous.key.hex(), reply.role, reply.text.strip(), *calls),
         index,
         is_reply=True,
-        asides=(_digest(reasoning),) if reasoning else (),
+        droppable_digests=(_digest(reasoning),) if reasoning else (),
         echoes=frozenset({reply.signature, *(call.id for call in reply.calls)} - {""}),
         origin=reply.origin,
     )

@@ -33,28 +33,28 @@ _RULES = [
 @dataclass(frozen=True)
 class Sharding:
     spec: ModelSpec  # the whole model's
-    degree: int
+    tp_size: int
 
     @property
     def local(self) -> ModelSpec:
         """The model that one rank runs."""
-        spec, degree = self.spec, self.degree
-        if degree == 1:
+        spec, tp_size = self.spec, self.tp_size
+        if tp_size == 1:
             return spec
 
         def share(count: int, what: str) -> int:
-            if count % degree:
+            if count % tp_size:
                 raise StartupError(
-                    f"--tensor-parallel {degree} does not divide the model's {count} {what}:"
+                    f"--tensor-parallel {tp_size} does not divide the model's {count} {what}:"
                     " choose a degree that does"
                 )
-            return count // degree
+            return count // tp_size
 
         d, e = spec.delta, spec.experts
         local = replace(
             spec,
             heads=share(spec.heads, "query heads"),
-            kv_heads=1 if degree % spec.kv_heads == 0 else share(spec.kv_heads, "KV heads"),
+            kv_heads=1 if tp_size % spec.kv_heads == 0 else share(spec.kv_heads, "KV heads"),
             vocab=share(spec.vocab, "tokens"),
             mlp_width=share(spec.mlp_width, "MLP units"),
             experts=e and replace(e, width=share(e.width, "units in an expert")),
@@ -69,7 +69,7 @@ class Sharding:
             whole, parts = (packed.packings(one.tensor_shapes()) for one in (spec, local))
             if cut := sorted(whole.keys() - parts.keys()):
                 raise StartupError(
-                    f"--tensor-parallel {degree} would cut the quantised groups of {cut[0]}:"
+                    f"--tensor-parallel {tp_size} would cut the quantised groups of {cut[0]}:"
                     " choose a lower degree"
                 )
         return local
@@ -77,12 +77,12 @@ class Sharding:
     def part(self, name: str, array: Any, rank: int, concatenate: Concatenate) -> Any:
         """A rank's part of a weight, its scales or biases, or an exported state."""
         axis, how = _rule(name)
-        if self.degree == 1 or not how:
+        if self.tp_size == 1 or not how:
             return array
         if how == "once":
             return array * int(rank == 0)
         shares = self._shares(how)
-        ends, rank = self._ends(how, array.shape[axis]), rank * shares // self.degree
+        ends, rank = self._ends(how, array.shape[axis]), rank * shares // self.tp_size
         parts = [
             _cut(array, axis, start + (size := (end - start) // shares) * rank, size)
             for start, end in zip([0, *ends], ends, strict=False)
@@ -92,19 +92,19 @@ class Sharding:
     def whole(self, name: str, parts: Sequence[Any], concatenate: Concatenate) -> Any:
         """An exported state, from every rank's part of it."""
         axis, how = _rule(name)
-        if self.degree == 1 or not how:
+        if self.tp_size == 1 or not how:
             return parts[0]
         ends = self._ends(how, parts[0].shape[axis])
         sections = [
             _cut(part, axis, start, end - start)
             for start, end in zip([0, *ends], ends, strict=False)
-            for part in parts[:: self.degree // self._shares(how)]
+            for part in parts[:: self.tp_size // self._shares(how)]
         ]
         return concatenate(sections, axis)
 
     def _shares(self, how: str) -> int:
         """With more ranks than KV heads, neighbours hold copies of one."""
-        return min(self.degree, self.spec.kv_heads) if how == "kv heads" else self.degree
+        return min(self.tp_size, self.spec.kv_heads) if how == "kv heads" else self.tp_size
 
     def _ends(self, how: str, size: int) -> list[int]:
         """Of the sections that are each dealt to all ranks."""

@@ -37,7 +37,7 @@ class Limits:
     break_even: int = 0  # a draft with fewer accepted tokens makes drafting rest
     deterministic: bool = False
     slides: bool = False  # whether `Engine.slide` will be called
-    degree: int = 1  # of tensor parallelism; the bytes above are each rank's
+    tp_size: int = 1  # of tensor parallelism; the bytes above are each rank's
     archives: bool = False  # the same, of `export` and `restore`
 
     @property
@@ -59,7 +59,7 @@ def size_for(
     speculate: Speculate = "off",
     deterministic: bool = False,
     slides: bool = False,
-    degree: int = 1,
+    tp_size: int = 1,
 ) -> Limits:
     """Fill in what the user left open. A lone request of any legal length fits the result."""
     if ctx and ctx > spec.max_positions:
@@ -72,23 +72,23 @@ def size_for(
             "--context-shift slide is unsafe here, as"
             f" {cause if spec.delta else 'it is not deterministic'}: use rebuild"
         )
-    if spec.generic and (slides or degree > 1 or speculate in ("ngram", "mtp")):
+    if spec.generic and (slides or tp_size > 1 or speculate in ("ngram", "mtp")):
         flag = (
             "--context-shift slide"
             if slides
             else "--tensor-parallel"
-            if degree > 1
+            if tp_size > 1
             else "--speculate"
         )
         raise StartupError(f"this model runs on mlx-lm's own code, which cannot do {flag}: drop it")
-    spec = Sharding(spec, degree).local
-    if degree > (device.count or degree):
-        hint = f" (JAX_NUM_CPU_DEVICES={degree} makes virtual ones)" * (device.kind == "cpu")
+    spec = Sharding(spec, tp_size).local
+    if tp_size > (device.count or tp_size):
+        hint = f" (JAX_NUM_CPU_DEVICES={tp_size} makes virtual ones)" * (device.kind == "cpu")
         raise StartupError(
-            f"--tensor-parallel {degree} needs as many devices, and there are {device.count}{hint}"
+            f"--tensor-parallel {tp_size} needs as many devices, and there are {device.count}{hint}"
         )
     if device.kind == "cpu":
-        device = replace(device, free_bytes=device.free_bytes // degree)
+        device = replace(device, free_bytes=device.free_bytes // tp_size)
     dtype = dtype or _default_dtype(spec, device)
     itemsize = 4 if dtype == "float32" else 2
     per_token, checkpoint = spec.token_bytes(itemsize), spec.checkpoint_bytes(itemsize)
@@ -146,7 +146,7 @@ def size_for(
         break_even=(2 if device.kind == "cpu" else 1) * (speculate == "auto"),
         deterministic=deterministic,
         slides=slides,
-        degree=degree,
+        tp_size=tp_size,
     )
 
 

@@ -24,7 +24,7 @@ def stacked_experts(
     return stack(parts) if parts else None
 
 
-def lacks_its_one(name: str, spec: ModelSpec, converted: bool) -> bool:
+def needs_unit_offset(name: str, spec: ModelSpec, converted: bool) -> bool:
     """Qwen3.5's norms scale by 1 + w. An MLX conversion has the 1 added, except in an MTP head."""
     as_published = name.startswith("mtp.") or (spec.architecture == "qwen3_5" and not converted)
     return as_published and "norm" in name and "linear_attn" not in name

@@ -31,12 +31,14 @@ class Kernels(NamedTuple):
     def choose(spec: ModelSpec, limits: Limits) -> "Kernels":
         tuned, whole = os.environ.get("TWINKV_KERNELS") != "xla", round_up(limits.ctx, PAGE)
         if jax.default_backend() == "cpu":
-            return Kernels(True, min(256, whole), tuned and native.load(), spread=limits.degree > 1)
+            return Kernels(
+                True, min(256, whole), tuned and native.load(), spread=limits.tp_size > 1
+            )
         # On a GPU each turn of the attention loop costs a round trip to the host.
         block = min(4096, whole)
         suits = tuned and limits.dtype == "bfloat16"
         return Kernels(
-            False, block, fused=suits and fused.works(spec, block), spread=limits.degree > 1
+            False, block, fused=suits and fused.works(spec, block), spread=limits.tp_size > 1
         )
 
     def settle(self, arrays: Any) -> None:

@@ -10,12 +10,12 @@ from twinkv_common.errors import RequestError
 from twinkv_common.history.conversation import Conversation, Message, ToolCall
 
 from ..events import (
-    Ask,
     CallArguments,
     CallPolicy,
     CallStart,
     Delta,
     Effort,
+    GenerationRequest,
     Logprob,
     Reasoning,
     Text,
@@ -117,7 +117,7 @@ def read(body: bytes, model: str) -> Exchange:
         id=request.prompt_cache_key or "",
     )
     form = request.response_format
-    ask = Ask(
+    ask = GenerationRequest(
         conversation,
         request.sampling((request.top_logprobs or 0) if request.logprobs else None),
         request.max_completion_tokens or request.max_tokens,

@@ -9,7 +9,7 @@ from twinkv_common.engine import MAX_ALTERNATIVES
 from twinkv_common.errors import RequestError
 from twinkv_common.history.conversation import Message
 
-from ..events import Ask, Delta, Logprob, Text
+from ..events import Delta, GenerationRequest, Logprob, Text
 from .choices import ChoiceWriter, Settings, token_text
 from .wire import Exchange, Json, decode
 
@@ -35,7 +35,7 @@ def read(body: bytes, model: str) -> Exchange:
             "prompt: give one text, or one list of token ids, that is not empty", "prompt"
         )
     max_tokens = request.max_tokens or _DEFAULT_MAX_TOKENS
-    ask = Ask(prompt, request.sampling(request.logprobs), max_tokens, request.stop)
+    ask = GenerationRequest(prompt, request.sampling(request.logprobs), max_tokens, request.stop)
     return Exchange(
         ask, _Writer(model, request, request.logprobs is not None), bool(request.stream)
     )

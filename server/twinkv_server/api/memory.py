@@ -10,7 +10,7 @@ import cachetools
 
 from twinkv_common.history.conversation import Conversation, Message
 
-from ..events import Ask, Done
+from ..events import Done, GenerationRequest
 
 _SUMMARIES = 20_000
 _STORED_CHARACTERS = 128 << 20
@@ -28,7 +28,7 @@ class Summary:
     hashes: dict[Cause, int]
     prompt_tokens: int
 
-    def miss(self, ask: Ask, done: Done) -> Miss | None:
+    def miss(self, ask: GenerationRequest, done: Done) -> Miss | None:
         """Why a later request reused less than this one's prompt."""
         missed = min(self.prompt_tokens, done.prompt_tokens) - done.cached_tokens
         now = _hashes(ask)
@@ -49,7 +49,11 @@ class Memory:
         self._histories = cachetools.LRUCache[str, tuple[Message, ...]](_STORED_CHARACTERS, _size)
 
     def remember(
-        self, key: str, ask: Ask, done: Done, history: tuple[Message, ...] | None = None
+        self,
+        key: str,
+        ask: GenerationRequest,
+        done: Done,
+        history: tuple[Message, ...] | None = None,
     ) -> None:
         summary = Summary(_hashes(ask), done.prompt_tokens)
         with self._lock:
@@ -66,7 +70,7 @@ class Memory:
             return self._histories.get(key)
 
 
-def _hashes(ask: Ask) -> dict[Cause, int]:
+def _hashes(ask: GenerationRequest) -> dict[Cause, int]:
     assert isinstance(ask.prompt, Conversation)
     return {
         "tools": hash(json.dumps(ask.prompt.tools, sort_keys=True)),

@@ -10,7 +10,7 @@ from pydantic import Field
 from twinkv_common.errors import RequestError
 from twinkv_common.history.conversation import Conversation, Message, ToolCall
 
-from ..events import Ask, CallPolicy, Effort, Format
+from ..events import CallPolicy, Effort, Format, GenerationRequest
 from ..limits import MAX_MESSAGES
 from .content import (
     Part,
@@ -131,7 +131,7 @@ def read(body: bytes, model: str, memory: Memory, thinks_unasked: bool) -> Excha
             "messages: a final assistant message cannot begin a format or a forced call"
         )
     thinking = request.thinking.type != "disabled" if request.thinking else thinks_unasked
-    ask = Ask(
+    ask = GenerationRequest(
         conversation,
         request.sampling(),
         request.max_tokens,

@@ -7,7 +7,7 @@ from typing import Any
 
 from twinkv_common.errors import ContextOverflowError, RequestError
 
-from ..events import Ask, Delta, Done, Ending
+from ..events import Delta, Done, Ending, GenerationRequest
 from ..replies.blocks import Block
 from .items import BlockWriter
 from .memory import Memory
@@ -51,7 +51,9 @@ def error_body(error: Exception) -> Json:
 
 
 class MessagesWriter(BlockWriter):
-    def __init__(self, model: str, ask: Ask, memory: Memory, compared: str | None) -> None:
+    def __init__(
+        self, model: str, ask: GenerationRequest, memory: Memory, compared: str | None
+    ) -> None:
         super().__init__()
         self._ask, self._memory, self._compared = ask, memory, compared
         self._id = f"msg_{secrets.token_hex(12)}"

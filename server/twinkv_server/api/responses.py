@@ -11,7 +11,7 @@ from pydantic import Field
 from twinkv_common.errors import RequestError
 from twinkv_common.history.conversation import Conversation, Message, ToolCall
 
-from ..events import Ask, CallPolicy, Effort
+from ..events import CallPolicy, Effort, GenerationRequest
 from ..limits import MAX_MESSAGES
 from .content import (
     Arguments,
@@ -135,7 +135,7 @@ def read(body: bytes, model: str, memory: Memory) -> Exchange:
         id=request.prompt_cache_key or "",
     )
     form, thinking = request.text and request.text.format, request.reasoning or _Thinking()
-    ask = Ask(
+    ask = GenerationRequest(
         conversation,
         request.sampling(),
         request.max_output_tokens,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from twinkv_common.history.conversation import Message
 
-from ..events import Ask, Delta, Done
+from ..events import Delta, Done, GenerationRequest
 from ..replies.blocks import Block
 from .items import BlockWriter
 from .memory import Memory
@@ -45,7 +45,7 @@ class Echo:
 
 
 class ResponsesWriter(BlockWriter):
-    def __init__(self, ask: Ask, memory: Memory, echo: Echo) -> None:
+    def __init__(self, ask: GenerationRequest, memory: Memory, echo: Echo) -> None:
         super().__init__()
         self._ask, self._memory, self._echo = ask, memory, echo
         self._token, self._created = secrets.token_hex(12), int(time.time())

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from twinkv_common.errors import RequestError
 
-from ..events import Ask, Delta, Done
+from ..events import Delta, Done, GenerationRequest
 from ..json_input import repaired
 from ..limits import MAX_DEPTH, check_values
 
@@ -41,7 +41,7 @@ class Writer(Protocol):
 
 @dataclass(frozen=True)
 class Exchange:
-    ask: Ask
+    ask: GenerationRequest
     writer: Writer
     stream: bool
     overflow_in_stream: bool = False  # Codex reads an overflow only from an event

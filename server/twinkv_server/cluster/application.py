@@ -1,7 +1,6 @@
 """For a Serve config file: `import_path: twinkv_server.cluster.application:build`."""
 
 import shlex
-from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from twinkv_common.errors import StartupError
 
-from ..commands.cli import parse
+from ..commands.cli import parse_settings
+from ..settings import Settings
 from ..web.guard import access_for, guarded, is_loopback
 from .gateway import Gateway
 from .replica import deployments
@@ -21,22 +21,21 @@ def build(arguments: Mapping[str, Any]) -> Any:
     if unknown := sorted(arguments.keys() - {"serve", "gpus"}):
         raise StartupError(f"args.{unknown[0]} is not known: use serve and gpus")
     try:
-        flags = parse(["serve", *shlex.split(arguments.get("serve", ""))])
+        settings = parse_settings(shlex.split(arguments.get("serve", "")))
     except SystemExit:
         raise StartupError("args.serve has a bad flag: try it with `twinkv serve`") from None
-    flags.replicas = flags.replicas or 1
-    access_for(flags, is_loopback(flags.host))
-    replicas = deployments(flags, int(arguments.get("gpus", flags.tensor_parallel)))
+    access_for(settings, is_loopback(settings.host))
+    replicas = deployments(settings, int(arguments.get("gpus", settings.tensor_parallel)))
 
     @serve.deployment(name="gateway", ray_actor_options={"num_cpus": 0}, max_ongoing_requests=10**6)
     @serve.ingress(_Dispatch())
     class Ingress:
-        def __init__(self, flags: Namespace, *handles: Any) -> None:
+        def __init__(self, settings: Settings, *handles: Any) -> None:
             self.gateway: ASGIApp = guarded(
-                Gateway(flags, handles), access_for(flags, is_loopback(flags.host))
+                Gateway(settings, handles), access_for(settings, is_loopback(settings.host))
             )
 
-    return Ingress.bind(flags, *replicas)  # type: ignore[attr-defined]
+    return Ingress.bind(settings, *replicas)  # type: ignore[attr-defined]
 
 
 class _Dispatch:

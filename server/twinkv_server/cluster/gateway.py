@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from argparse import Namespace
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
@@ -18,6 +17,7 @@ from ..api.refusal import refusal
 from ..api.routes import COUNTING, GENERATING
 from ..limits import read_body
 from ..runtime.worker import STOPPING, UnavailableError
+from ..settings import Settings
 from ..web.dashboard import dashboard_page
 from .affinity import Affinity, read_affinity
 from .merge import merged_metrics, merged_state
@@ -33,14 +33,17 @@ class _UnreachedError(Exception):
 
 
 class Gateway:
-    def __init__(self, flags: Namespace, replicas: Sequence[Any]) -> None:
-        self._tags, self._replicas = flags.transient_tag, replicas
+    def __init__(self, settings: Settings, replicas: Sequence[Any]) -> None:
+        self._tags, self._replicas = settings.transient_tag, replicas
         self._streams = [replica.options(stream=True) for replica in replicas]
-        self._router = Router(len(replicas), flags.parallel)
+        self._router = Router(len(replicas), settings.parallel)
         self._down = [asyncio.Event() for _ in replicas]
         self._watchers: list[asyncio.Task[None]] = []
         self._relays: set[asyncio.Task[None]] = set()
-        self._places, self._stopping = len(replicas) * (flags.parallel + flags.max_queue), False
+        self._places, self._stopping = (
+            len(replicas) * (settings.parallel + settings.max_queue),
+            False,
+        )
 
     def cut_off(self) -> None:
         """End the requests in flight with an error. Any thread may call this."""

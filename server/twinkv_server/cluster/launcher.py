@@ -6,7 +6,6 @@ import re
 import secrets
 import socket
 import tempfile
-from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -16,6 +15,7 @@ from twinkv_common.errors import StartupError
 from twinkv_common.model.sharding import Sharding
 
 from ..model_files import ModelFiles
+from ..settings import Settings
 
 if TYPE_CHECKING:
     from .gateway import Gateway
@@ -24,12 +24,13 @@ log = logging.getLogger("twinkv")
 
 
 @contextmanager
-def cluster(flags: Namespace) -> Iterator["Gateway"]:
+def cluster(settings: Settings) -> Iterator["Gateway"]:
     # Ray reads these as it is imported.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     os.environ.setdefault("RAY_SERVE_LOG_TO_STDERR", "0")
-    if not flags.ray_address:
+    replicas = settings.replicas or 1
+    if not settings.ray_address:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this means loopback
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     try:
@@ -42,18 +43,18 @@ def cluster(flags: Namespace) -> Iterator["Gateway"]:
         raise StartupError(
             f"--replicas needs Ray Serve ({error}): in twinkv's folder, pip install '.[cluster]'"
         ) from error
-    if flags.model and not flags.ray_address:  # what can be refused before Ray starts
-        _ = Sharding(ModelFiles.find(flags.model).spec, flags.tensor_parallel).local
+    if settings.model and not settings.ray_address:  # what can be refused before Ray starts
+        _ = Sharding(ModelFiles.find(settings.model).spec, settings.tensor_parallel).local
     with ExitStack() as stack:
-        _join(ray, flags.ray_address) if flags.ray_address else _start_local(ray, stack)
+        _join(ray, settings.ray_address) if settings.ray_address else _start_local(ray, stack)
         stack.callback(ray.shutdown)
-        found, needed = int(ray.cluster_resources().get("GPU", 0)), flags.tensor_parallel
-        if 0 < found < flags.replicas * needed:
+        found, needed = int(ray.cluster_resources().get("GPU", 0)), settings.tensor_parallel
+        if 0 < found < replicas * needed:
             raise StartupError(
-                f"{flags.replicas} replicas need {flags.replicas * needed} GPUs, and Ray has"
+                f"{replicas} replicas need {replicas * needed} GPUs, and Ray has"
                 f" {found}: lower --replicas or --tensor-parallel"
             )
-        log.info("starting %d replicas, on %s", flags.replicas, "GPUs" if found else "CPUs")
+        log.info("starting %d replicas, on %s", replicas, "GPUs" if found else "CPUs")
         logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
         named = ray.util.list_named_actors(all_namespaces=True)
         was_running = any(actor["namespace"] == "serve" for actor in named)
@@ -61,13 +62,13 @@ def cluster(flags: Namespace) -> Iterator["Gateway"]:
         token = secrets.token_hex(4)  # a shared cluster may run other applications
         targets = [
             serve.RunTarget(one, f"twinkv-{token}-{number}", route_prefix=None)
-            for number, one in enumerate(deployments(flags, needed * bool(found)))
+            for number, one in enumerate(deployments(settings, needed * bool(found)))
         ]
         stack.callback(
             _remove,
             serve,
             [target.name for target in targets],
-            bool(flags.ray_address) and not was_running,
+            bool(settings.ray_address) and not was_running,
         )
         try:
             handles = serve.run_many(targets)
@@ -76,7 +77,7 @@ def cluster(flags: Namespace) -> Iterator["Gateway"]:
             said = [one.message for app in ours for one in app.deployments.values()]
             causes = re.findall(r"StartupError: (.*)", "\n".join(said)) or [f"{error} See above."]
             raise StartupError(f"a replica did not start: {causes[-1]}") from error
-        yield Gateway(flags, handles)
+        yield Gateway(settings, handles)
 
 
 def _start_local(ray: Any, stack: ExitStack) -> None:

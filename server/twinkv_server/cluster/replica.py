@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import sys
-from argparse import Namespace
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import ray
@@ -14,6 +14,7 @@ from starlette.types import Message
 from ..paths import cache_dir
 from ..runtime.backends import select_backend
 from ..runtime.startup import open_service
+from ..settings import Settings
 from ..web.app import create_app
 
 
@@ -26,7 +27,7 @@ class Forwarded(NamedTuple):
 
 
 class Replica:
-    def __init__(self, flags: Namespace, number: int) -> None:
+    def __init__(self, settings: Settings, number: int) -> None:
         if ray.util.get_node_ip_address() == "127.0.0.1":  # type: ignore[no-untyped-call]
             _keep_serve_on_loopback()
         handler = logging.StreamHandler(sys.__stderr__)  # which Ray forwards, and Serve replaces
@@ -34,7 +35,9 @@ class Replica:
         log = logging.getLogger("twinkv")
         log.handlers, log.propagate = [handler], False
         log.setLevel(logging.INFO)
-        self._service = open_service(flags, select_backend(flags.backend, cache_dir()), number)
+        self._service = open_service(
+            settings, select_backend(settings.backend, cache_dir()), number
+        )
         self._app = create_app(self._service)
 
     def is_healthy(self) -> bool:
@@ -77,20 +80,20 @@ def _keep_serve_on_loopback() -> None:
         module.add_port_to_grpc_server = lambda server, _: listen(server, "127.0.0.1:0")
 
 
-def deployments(flags: Namespace, gpus: int) -> list[Any]:
+def deployments(settings: Settings, gpus: int) -> list[Any]:
     """One deployment for each, so that a replica keeps its number when Serve replaces it."""
-    own = Namespace(**vars(flags) | {"api_key": []})  # only the gateway sees keys
+    own = replace(settings, api_key=())  # only the gateway sees keys
     return [
         serve.deployment(
             Replica,
             name=f"replica-{number}",
             ray_actor_options={"num_cpus": 0, "num_gpus": gpus},
-            max_ongoing_requests=flags.parallel + flags.max_queue + 64,  # ours is the limit
+            max_ongoing_requests=settings.parallel + settings.max_queue + 64,  # ours is the limit
             max_constructor_retry_count=2,
             health_check_period_s=2,
             graceful_shutdown_wait_loop_s=0.2,
             graceful_shutdown_timeout_s=60,
             logging_config={"enable_access_log": False},
         ).bind(own, number)
-        for number in range(flags.replicas)
+        for number in range(settings.replicas or 1)
     ]

@@ -14,6 +14,7 @@ from typing import Any
 
 from twinkv_common.errors import StartupError
 
+from ..settings import Settings
 from .flags import Join, JoinKeys, On, Parser, integer, keys, matching, size, size_or_off, switch
 from .launch import AGENTS
 
@@ -38,11 +39,26 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("twinkv").setLevel(logging.INFO)
     try:
-        getattr(import_module(_COMMANDS[flags.command], __package__), flags.command)(flags)
+        run = getattr(import_module(_COMMANDS[flags.command], __package__), flags.command)
+        run(settings_from(flags) if flags.command in ("serve", "doctor") else flags)
     except StartupError as error:
         sys.exit(f"twinkv: {error}")
     except KeyboardInterrupt:
         os._exit(130)  # a load or a compile on the device thread cannot be interrupted
+
+
+def parse_settings(arguments: Sequence[str]) -> Settings:
+    """`arguments` are those that follow `twinkv serve`."""
+    return settings_from(parse(["serve", *arguments]))
+
+
+def settings_from(flags: argparse.Namespace) -> Settings:
+    given = {name: value for name, value in vars(flags).items() if name in Settings.__annotations__}
+    given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
+    given["dtype"] = None if flags.dtype == "auto" else flags.dtype
+    given["quantize"] = flags.quantize and int(flags.quantize)
+    given["thinking"] = {"on": True, "off": False}.get(given.get("thinking", ""))
+    return Settings(**given)
 
 
 def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:

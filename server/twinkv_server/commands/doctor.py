@@ -5,7 +5,6 @@ import os
 import platform
 import shutil
 import sys
-from argparse import Namespace
 from importlib.metadata import version
 
 import psutil
@@ -17,17 +16,20 @@ from ..disk import quota
 from ..paths import cache_dir
 from ..runtime.backends import Backend, select_backend
 from ..runtime.startup import find_model
+from ..settings import Settings
 from .terminal import printable
 
 
-def doctor(flags: Namespace) -> None:
+def doctor(settings: Settings) -> None:
     logging.getLogger("twinkv").setLevel(logging.WARNING)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # a server may be running
     memory = psutil.virtual_memory()
     _line("twinkv", f"{version('twinkv')}, Python {platform.python_version()}")
     _line("system", f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores")
     _line("memory", f"{show_bytes(memory.available)} free of {show_bytes(memory.total)}")
-    usable = [_engine(name, flags) for name in ("jax", "mlx") if flags.backend in ("auto", name)]
+    usable = [
+        _engine(name, settings) for name in ("jax", "mlx") if settings.backend in ("auto", name)
+    ]
     root = cache_dir()
     nearest = next(path for path in (root, *root.absolute().parents) if path.exists())
     saved = sum(entry.size for entry in quota.scan(quota.states_folder(root)))
@@ -38,7 +40,7 @@ def doctor(flags: Namespace) -> None:
     sys.exit(0 if any(usable) else 1)
 
 
-def _engine(name: str, flags: Namespace) -> bool:
+def _engine(name: str, settings: Settings) -> bool:
     try:
         backend = select_backend(name, cache_dir())
     except StartupError as error:
@@ -51,30 +53,30 @@ def _engine(name: str, flags: Namespace) -> bool:
             _line("", "there is an NVIDIA driver: for the GPU, pip install '.[cuda]'")
         if not os.environ.get("CXX") and not shutil.which("c++"):
             _line("", "install GCC or Clang, which makes the CPU several times faster")
-    return _fits(backend, flags) if flags.model else True
+    return _fits(backend, settings) if settings.model else True
 
 
-def _fits(backend: Backend, flags: Namespace) -> bool:
+def _fits(backend: Backend, settings: Settings) -> bool:
     try:
         spec, dtype = (
-            find_model(flags, backend).spec,
-            None if flags.dtype == "auto" else flags.dtype,
+            find_model(settings, backend).spec,
+            settings.dtype,
         )
         limits = size_for(
             spec,
             backend.device,
-            flags.parallel,
+            settings.parallel,
             dtype,
-            flags.ctx,
-            flags.cache_memory,
-            degree=flags.tensor_parallel,
+            settings.ctx,
+            settings.cache_memory,
+            tp_size=settings.tensor_parallel,
         )
     except StartupError as error:
-        _line("", f"{flags.model} cannot be served: {error}")
+        _line("", f"{settings.model} cannot be served: {error}")
         return False
     _line(
         "",
-        f"{flags.model} fits: {show_bytes(spec.weight_bytes(limits.itemsize))} of weights in"
+        f"{settings.model} fits: {show_bytes(spec.weight_bytes(limits.itemsize))} of weights in"
         f" {limits.dtype}, {show_bytes(limits.cache_bytes)} of cache, a context of {limits.ctx}",
     )
     return True

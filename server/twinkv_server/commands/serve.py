@@ -7,7 +7,6 @@ import socket
 import sys
 import threading
 import time
-from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
@@ -22,6 +21,7 @@ from ..paths import cache_dir
 from ..runtime.backends import select_backend
 from ..runtime.service import Service
 from ..runtime.startup import choose_drafts, find_model, open_service
+from ..settings import Settings
 from ..web.app import create_app
 from ..web.guard import Access, access_for, guarded, is_loopback
 
@@ -30,21 +30,20 @@ log = logging.getLogger("twinkv")
 _DRAIN_SECONDS = 20  # which leaves time to save within the 30 that Kubernetes allows
 
 
-def serve(flags: Namespace) -> None:
+def serve(settings: Settings) -> None:
     began = time.monotonic()
-    clustered = flags.replicas or flags.ray_address
-    backend = None if clustered else select_backend(flags.backend, cache_dir())
+    clustered = settings.replicas or settings.ray_address
+    backend = None if clustered else select_backend(settings.backend, cache_dir())
     if backend and backend.follow:
-        return backend.follow(lambda: choose_drafts(flags, find_model(flags, backend))[0])
-    with _listen(flags.host, flags.port) as listener, ExitStack() as stack:
-        access = access_for(flags, is_loopback(listener.getsockname()[0]))
+        return backend.follow(lambda: choose_drafts(settings, find_model(settings, backend))[0])
+    with _listen(settings.host, settings.port) as listener, ExitStack() as stack:
+        access = access_for(settings, is_loopback(listener.getsockname()[0]))
         app: ASGIApp
         if backend:
-            stack.callback((service := open_service(flags, backend)).stop)
+            stack.callback((service := open_service(settings, backend)).stop)
             app, cut_off = create_app(service), service.stop
         else:
-            flags.replicas = flags.replicas or 1
-            app = gateway = stack.enter_context(cluster(flags))
+            app = gateway = stack.enter_context(cluster(settings))
             cut_off = gateway.cut_off
         _run(guarded(app, access), listener, began, cut_off)
     log.info("stopped")

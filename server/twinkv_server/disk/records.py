@@ -82,8 +82,8 @@ def _describe(record: Record, parent: str | None) -> dict[str, Any]:
                 "key": link.key.hex(),
                 "index": link.index,
                 "is_reply": link.is_reply,
-                "asides": [digest.hex() for digest in link.asides],
-                "trailing": [digest.hex() for digest in link.trailing],
+                "asides": [digest.hex() for digest in link.droppable_digests],
+                "trailing": [digest.hex() for digest in link.trailing_digests],
                 "verbatim": link.verbatim and link.verbatim.hex(),
                 "echoes": sorted(link.echoes),
             }

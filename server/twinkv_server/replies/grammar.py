@@ -7,7 +7,7 @@ import llguidance
 
 from twinkv_common.errors import RequestError
 
-from ..events import Ask
+from ..events import GenerationRequest
 from ..tokenizing.tokenizer import Tokenizer
 from .lark import ANYTHING, Lark
 from .parser import Syntax
@@ -48,7 +48,9 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocab: int, stop_tokens: Set[int]) -> None:
         self._tokenizer, self._vocab, self._stop_tokens = tokenizer, vocab, stop_tokens
 
-    def constraint(self, ask: Ask, syntax: Syntax, may_think: bool) -> Constraint | None:
+    def constraint(
+        self, ask: GenerationRequest, syntax: Syntax, may_think: bool
+    ) -> Constraint | None:
         """None if the reply is free. Raises `RequestError` for a schema that cannot be followed."""
         form, policy = ask.format, ask.calls
         if not (form or policy.required or policy.strict & syntax.tools.keys()):
@@ -90,7 +92,7 @@ class Grammars:
             )
         return constraint
 
-    def _calls(self, lark: Lark, ask: Ask, syntax: Syntax) -> Iterable[str]:
+    def _calls(self, lark: Lark, ask: GenerationRequest, syntax: Syntax) -> Iterable[str]:
         dialect, choice = syntax.dialect, ask.calls
         assert dialect
         options = []

@@ -61,7 +61,7 @@ def _mlx() -> Backend:
     from twinkv_mlx.ranks import Leader, follow, is_follower
 
     def load(files: list[Path], spec: ModelSpec, limits: Limits) -> Engine:
-        kind = GenericEngine if spec.generic else Leader if limits.degree > 1 else MlxEngine
+        kind = GenericEngine if spec.generic else Leader if limits.tp_size > 1 else MlxEngine
         return kind(files, spec, limits)
 
     return Backend(

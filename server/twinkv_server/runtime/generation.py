@@ -14,7 +14,18 @@ from twinkv_common.errors import RequestError
 from twinkv_common.history.conversation import Conversation, Message
 from twinkv_common.scheduling.job import Finish, Job, Listener, Prompt
 
-from ..events import Ask, CallEnd, Delta, Done, Ending, Event, Failed, Logprob, Reasoning, Scores
+from ..events import (
+    CallEnd,
+    Delta,
+    Done,
+    Ending,
+    Event,
+    Failed,
+    GenerationRequest,
+    Logprob,
+    Reasoning,
+    Scores,
+)
 from ..replies.blocks import Blocks
 from ..replies.grammar import ConstraintError
 from ..replies.parser import ReplyParser
@@ -29,7 +40,7 @@ _PROGRESS_SECONDS = 5.0
 _numbers = count(1)
 
 
-async def generate(service: Service, ask: Ask) -> "Generation":
+async def generate(service: Service, ask: GenerationRequest) -> "Generation":
     """Start a request, or raise before it has changed anything."""
     began = time.monotonic()
     generation = Generation(service, ask, await asyncio.to_thread(service.prepare, ask), began)
@@ -43,7 +54,9 @@ async def generate(service: Service, ask: Ask) -> "Generation":
 
 
 class Generation(Listener):
-    def __init__(self, service: Service, ask: Ask, prepared: Prepared, began: float) -> None:
+    def __init__(
+        self, service: Service, ask: GenerationRequest, prepared: Prepared, began: float
+    ) -> None:
         self._service, self._ask, self._prepared = service, ask, prepared
         self._conversation = ask.prompt if isinstance(ask.prompt, Conversation) else None
         model, plan = service.model, prepared.plan

@@ -13,7 +13,7 @@ from twinkv_common.history.visible import conversation_key
 from twinkv_common.model.sizing import Limits
 
 from ..disk.folder import Folder
-from ..events import Ask
+from ..events import GenerationRequest
 from ..limits import check_counts, check_length
 from ..replies.dialects import Hermes
 from ..replies.grammar import Constraint
@@ -82,7 +82,7 @@ class Service:
             "bits": spec.bits,
             "weight_bytes": spec.weight_bytes(limits.itemsize),
             "cache_bytes": limits.cache_bytes,
-            "tensor_parallel": limits.degree,
+            "tensor_parallel": limits.tp_size,
             "peak_bytes": self.backend.peak_bytes(),
         }
 
@@ -97,7 +97,7 @@ class Service:
         with suppress(RuntimeError):  # the interpreter is closing
             self._foresight.submit(queue)
 
-    def prepare(self, ask: Ask) -> Prepared:
+    def prepare(self, ask: GenerationRequest) -> Prepared:
         """Slow for a long prompt, so it runs on neither the event loop nor the device thread."""
         model = self.model
         self._check_ids(list(ask.sampling.get("logit_bias", ())), "logit_bias")
@@ -119,7 +119,7 @@ class Service:
         return Prepared(self.planner.plan_text(tokens, ask.tenant))
 
     def _prepare_chat(
-        self, ask: Ask, conversation: Conversation, template: ChatTemplate
+        self, ask: GenerationRequest, conversation: Conversation, template: ChatTemplate
     ) -> Prepared:
         traits, policy = template.traits, ask.calls
         tools = {

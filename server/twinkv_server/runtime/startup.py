@@ -1,7 +1,6 @@
 """From flags to a running service: the quick checks first, then the weights."""
 
 import logging
-from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from ..disk.records import Records
 from ..disk.states import States
 from ..model_files import SMALL_MODEL, ModelFiles, tensor_names
 from ..paths import cache_dir
+from ..settings import Settings
 from ..templates.jinja import template_source
 from .backends import Backend
 from .model import Model
@@ -28,9 +28,9 @@ log = logging.getLogger("twinkv")
 _GPU_MODEL = "Qwen/Qwen3.5-2B"
 
 
-def find_model(flags: Namespace, backend: Backend) -> ModelFiles:
+def find_model(settings: Settings, backend: Backend) -> ModelFiles:
     files = ModelFiles.find(
-        flags.model or (SMALL_MODEL if backend.device.kind == "cpu" else _GPU_MODEL)
+        settings.model or (SMALL_MODEL if backend.device.kind == "cpu" else _GPU_MODEL)
     )
     if generic := files.spec.generic:
         if not backend.measure:
@@ -39,44 +39,46 @@ def find_model(flags: Namespace, backend: Backend) -> ModelFiles:
                 " model, or --backend mlx"
             )
         files = replace(files, spec=backend.measure(files.folder, files.spec))
-    return replace(files, spec=files.spec.quantized(flags.quantize and int(flags.quantize)))
+    return replace(files, spec=files.spec.quantized(settings.quantize))
 
 
-def choose_drafts(flags: Namespace, files: ModelFiles) -> tuple[list[Path], bool]:
+def choose_drafts(settings: Settings, files: ModelFiles) -> tuple[list[Path], bool]:
     """The weight files, and whether drafts come from an MTP head in them."""
-    weights = [*files.weights(), *filter(None, [flags.mtp_head])]
-    searched = weights[-1:] if flags.mtp_head else weights
+    weights = [*files.weights(), *filter(None, [settings.mtp_head])]
+    searched = weights[-1:] if settings.mtp_head else weights
     found = any(name.endswith("mtp.fc.weight") for path in searched for name in tensor_names(path))
     found &= files.spec.delta is not None
-    if not found and (flags.speculate == "mtp" or flags.mtp_head):
+    if not found and (settings.speculate == "mtp" or settings.mtp_head):
         raise StartupError(
-            f"{flags.mtp_head or files.name} has no Qwen3.5 MTP head (MLX conversions drop it): use"
+            f"{settings.mtp_head or files.name} has no Qwen3.5 MTP head"
+            " (MLX conversions drop it): use"
             " --speculate ngram, or give a file with the original's mtp.* tensors as --mtp-head"
         )
-    drafts = speculates(flags.speculate, flags.deterministic)
-    return weights, found and drafts and flags.speculate != "ngram"
+    drafts = speculates(settings.speculate, settings.deterministic)
+    return weights, found and drafts and settings.speculate != "ngram"
 
 
-def open_service(flags: Namespace, backend: Backend, replica: int | None = None) -> Service:
-    files, slides = find_model(flags, backend), flags.context_shift == "slide"
-    dtype = None if flags.dtype == "auto" else flags.dtype
-    sizes = backend.device, flags.parallel, dtype, flags.ctx, flags.cache_memory
-    modes = flags.speculate, flags.deterministic, slides, flags.tensor_parallel
+def open_service(settings: Settings, backend: Backend, replica: int | None = None) -> Service:
+    files, slides = find_model(settings, backend), settings.context_shift == "slide"
+    sizes = backend.device, settings.parallel, settings.dtype, settings.ctx, settings.cache_memory
+    modes = settings.speculate, settings.deterministic, slides, settings.tensor_parallel
     size_for(files.spec, *sizes, *modes)  # before the weights download
-    model = Model.load(files, flags.chat_template)
-    weights, mtp = choose_drafts(flags, files)
+    model = Model.load(files, settings.chat_template)
+    weights, mtp = choose_drafts(settings, files)
     spec = replace(files.as_stored(weights), mtp=mtp)
     model, limits = replace(model, spec=spec), size_for(spec, *sizes, *modes)
-    limits = replace(limits, archives=bool(flags.disk_cache) and not spec.generic)
+    limits = replace(limits, archives=bool(settings.disk_cache) and not spec.generic)
     form = precision(
         spec,
         limits,
-        f"{backend.name} {backend.device.name}" + f" x{limits.degree}" * (limits.degree > 1),
+        f"{backend.name} {backend.device.name}" + f" x{limits.tp_size}" * (limits.tp_size > 1),
     )
-    folder = _open_folder(flags, files, weights, form) if limits.archives else None
+    folder = _open_folder(settings, files, weights, form) if limits.archives else None
     sizes_saved = spec.token_bytes(limits.itemsize), spec.checkpoint_bytes(limits.itemsize)
     records, states = (Records(folder), States(folder, *sizes_saved)) if folder else (None, None)
-    planner = Planner(limits, flags.history, flags.transient_tag, flags.context_shift, records)
+    planner = Planner(
+        limits, settings.history, settings.transient_tag, settings.context_shift, records
+    )
     log.info(
         "backend %s on %s, serving %s in %s",
         backend.name,
@@ -94,22 +96,26 @@ def open_service(flags: Namespace, backend: Backend, replica: int | None = None)
     drafts = "off" if not limits.draft else "mtp" if mtp else "ngram"
     log.info(
         "context shift %s, speculation %s%s",
-        flags.context_shift,
+        settings.context_shift,
         drafts,
         ", deterministic" * limits.deterministic,
     )
-    if flags.context_shift == "rebuild" and not planner.prepares_cuts and not limits.deterministic:
+    if (
+        settings.context_shift == "rebuild"
+        and not planner.prepares_cuts
+        and not limits.deterministic
+    ):
         log.warning("the cache holds under two contexts, so no cut is prepared while idle")
     if slides and not planner.prepares_cuts:
         log.warning("the cache holds under two contexts, so a slide may have to recompute")
-    if limits.degree > 1:
-        log.info("tensor parallel over %d ranks, each with a cache of that size", limits.degree)
+    if limits.tp_size > 1:
+        log.info("tensor parallel over %d ranks, each with a cache of that size", limits.tp_size)
     if spec.generic:
         log.warning(
             "this model runs on mlx-lm's own code, so it lacks speculation, slide, the disk cache,"
             " tensor parallelism, and batching of requests"
         )
-    if flags.mtp_head and not mtp:
+    if settings.mtp_head and not mtp:
         log.warning("--mtp-head is not used under these flags")
     if not model.template:
         log.warning("this model has no chat template: chat needs --chat-template")
@@ -120,16 +126,26 @@ def open_service(flags: Namespace, backend: Backend, replica: int | None = None)
         engine.warm_up()
         return engine
 
-    thinking = {"on": True, "off": False}.get(flags.thinking)
     worker = Worker(make_engine, limits, states)
     return Service(
-        model, limits, backend, planner, worker, thinking, flags.max_queue, folder, replica
+        model,
+        limits,
+        backend,
+        planner,
+        worker,
+        settings.thinking,
+        settings.max_queue,
+        folder,
+        replica,
     )
 
 
-def _open_folder(flags: Namespace, files: ModelFiles, weights: list[Path], form: str) -> Folder:
-    template, root = template_source(files, flags.chat_template) or "", states_folder(cache_dir())
+def _open_folder(settings: Settings, files: ModelFiles, weights: list[Path], form: str) -> Folder:
+    template, root = (
+        template_source(files, settings.chat_template) or "",
+        states_folder(cache_dir()),
+    )
     name = binding(files.folder, weights, template, form, cache_dir() / "digests")
-    log.info("disk cache of up to %s in %s", show_bytes(flags.disk_cache), root)
+    log.info("disk cache of up to %s in %s", show_bytes(settings.disk_cache), root)
     about = {"model": files.name, "precision": form}
-    return Folder(root, name, about, flags.disk_cache, flags.disk_rate)
+    return Folder(root, name, about, settings.disk_cache, settings.disk_rate)

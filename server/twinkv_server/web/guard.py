@@ -3,7 +3,6 @@
 import hashlib
 import ipaddress
 import re
-from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from twinkv_common.errors import RefusedError, StartupError
 
 from ..api.refusal import refusal
+from ..settings import Settings
 
 _OPEN_PATHS = ("/", "/health")  # the dashboard's page holds no data
 
@@ -50,14 +50,14 @@ class Access:
         raise RefusedError("the API key is missing or wrong: send it as a bearer token", 401)
 
 
-def access_for(flags: Namespace, loopback: bool) -> Access:
-    if not (loopback or flags.api_key or flags.allow_anonymous):
+def access_for(settings: Settings, loopback: bool) -> Access:
+    if not (loopback or settings.api_key or settings.allow_anonymous):
         raise StartupError(
-            f"--host {flags.host} is open to other machines: add --api-key, or --allow-anonymous"
+            f"--host {settings.host} is open to other machines: add --api-key, or --allow-anonymous"
         )
-    hosts = [name.lower() for name in (flags.host, *flags.allow_host)]
+    hosts = [name.lower() for name in (settings.host, *settings.allow_host)]
     return Access(
-        flags.api_key, flags.allow_origin, hosts if loopback or flags.allow_host else None
+        settings.api_key, settings.allow_origin, hosts if loopback or settings.allow_host else None
     )
 
 

@@ -43,6 +43,6 @@ def test_a_model_that_cannot_fit_is_told_the_flag_that_would_help():
 
 def test_eight_ranks_share_the_weights_and_copy_the_four_kv_heads():
     with pytest.raises(StartupError, match="needs as many devices, and there are 4"):
-        size_for(SPEC, Device("cuda", "", 24 * GIB, 4), 4, degree=8)
-    limits = size_for(SPEC, Device("cuda", "", 24 * GIB, 8), 4, degree=8)
+        size_for(SPEC, Device("cuda", "", 24 * GIB, 4), 4, tp_size=8)
+    limits = size_for(SPEC, Device("cuda", "", 24 * GIB, 8), 4, tp_size=8)
     assert limits.cache_bytes // limits.cache_tokens == SPEC.token_bytes(2) // 4

@@ -17,6 +17,7 @@ from twinkv_common.model.sizing import size_for
 from ...paths import cache_dir
 from ...runtime.backends import Backend, select_backend
 from ...runtime.startup import choose_drafts, find_model, open_service
+from ..cli import settings_from
 from ..client import Remote, ReplyError
 from ..serve import in_background
 from .audit import Audit
@@ -61,7 +62,8 @@ def table(result: Result) -> str:
 class Probe:
     def __init__(self, flags: Namespace, backend: Backend) -> None:
         self._flags, self._backend, self._branches = flags, backend, flags.branches
-        files = find_model(flags, backend)
+        self._settings = settings_from(flags)
+        files = find_model(self._settings, backend)
         self._texts = Texts.load(flags.texts, files.folder)
         self._ctx = flags.ctx or min(self._texts.ctx, files.spec.max_positions * 2 // 3)
         self._control_ctx = min(2 * self._ctx, files.spec.max_positions)
@@ -70,10 +72,10 @@ class Probe:
             raise StartupError(
                 f"the control needs more context than the model has: use --ctx {most} or less"
             )
-        choose_drafts(flags, files)  # so that a missing head stops the probe at once
+        choose_drafts(self._settings, files)  # so that a missing head stops the probe at once
         dtype = None if flags.dtype == "auto" else flags.dtype
         self._dtype = size_for(
-            files.spec, backend.device, 2, dtype, degree=flags.tensor_parallel
+            files.spec, backend.device, 2, dtype, tp_size=flags.tensor_parallel
         ).dtype
         self._speculate = "off" if files.spec.generic else flags.speculate  # which has no drafts
         self._cells: list[Cell] = []
@@ -116,7 +118,7 @@ class Probe:
             return cast(Engine, audits[0])
 
         # Only in fixed shapes do repeated runs in bfloat16 give the same bytes.
-        chosen = {
+        chosen: dict[str, Any] = {
             "ctx": ctx,
             "context_shift": shift,
             "speculate": speculate,
@@ -126,13 +128,13 @@ class Probe:
         chosen |= {
             "deterministic": self._dtype == "bfloat16",
             "history": "live",
-            "transient_tag": [],
-            "thinking": "off",
+            "transient_tag": (),
+            "thinking": False,
             "disk_cache": 0,
             "max_queue": 2,
         }
         backend = replace(self._backend, load=load) if audit else self._backend
-        service = open_service(Namespace(**vars(self._flags) | chosen), backend)
+        service = open_service(replace(self._settings, **chosen), backend)
         with in_background(service) as url:
             yield Remote.at(url)
             if audit:

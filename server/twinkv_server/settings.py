@@ -1,0 +1,46 @@
+"""How a model is served: the flags of `twinkv serve`, checked and typed."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from twinkv_common.history.planner import History
+from twinkv_common.history.shift import ShiftMode
+from twinkv_common.model.sizing import Dtype, Speculate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Each field has its flag's name and default. Sizes are in bytes. Any thread may read it."""
+
+    model: str | None = None  # None picks a small one that suits the device
+    backend: Literal["auto", "mlx", "jax"] = "auto"
+    dtype: Dtype | None = None  # None lets the device decide
+    quantize: int | None = None
+    tensor_parallel: int = 1
+    chat_template: Path | None = None
+    mtp_head: Path | None = None
+
+    ctx: int | None = None
+    parallel: int = 4
+    cache_memory: int | None = None
+    disk_cache: int = 20 << 30  # 0 is off
+    disk_rate: int = 32 << 30
+
+    history: History = "live"
+    context_shift: ShiftMode = "off"
+    speculate: Speculate = "auto"
+    deterministic: bool = False
+    thinking: bool | None = None  # None leaves it to the template
+    transient_tag: tuple[str, ...] = ()
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    max_queue: int = 256
+    api_key: tuple[str, ...] = field(default=(), repr=False)
+    allow_anonymous: bool = False
+    allow_origin: tuple[str, ...] = ()
+    allow_host: tuple[str, ...] = ()
+
+    replicas: int | None = None
+    ray_address: str | None = None
