@@ -1,20 +1,36 @@
 """The seam between policy and compute. Every call is plain data with integer handles.
 
-An engine keeps two kinds of thing under one byte budget: *sequences*, the attention KV of some
-tokens, and *checkpoints*, a frozen recurrent state. Apart from that budget it has a fixed number
-of *lanes*, each with the live recurrent state and the sampler state of one running request.
-All calls come from the thread that made the engine.
+An engine keeps two kinds of thing under one byte budget. A *sequence* is the per-token state (the
+KV) of some tokens, and can be cut anywhere. A *checkpoint* is a frozen copy of the state that
+cannot be rewound, such as a recurrence or a sliding window. Apart from that budget an engine has a
+fixed number of *lanes*, each with the live state and the sampler of one running request.
+
+A step is three calls, and only the last waits for the device:
+
+    launch(rows)    queue the forward pass
+    sample(masks)   queue the sampling
+    result()        read the tokens
+
+To keep the device busy, the next step may be launched before this one is read. Its rows are then
+*chained*: their input is the token just sampled, which has not left the device.
+
+    launch(n)  sample(n)  launch(n+1)  result(n)  sample(n+1)  launch(n+2)  result(n+1) ...
+
+By the time of `sample(n+1)`, the caller has seen token n. If that token ended a reply, the caller
+drops the row, and the lane stands as if step n+1 had never been launched.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any, NamedTuple, Protocol
 
-MAX_ALTERNATIVES = 20
-EXPORT_TOKENS = 256  # the most in one export
+MAX_ALTERNATIVES = 20  # the most logprobs for one token
+EXPORT_TOKENS = 256  # the most in one `export_kv`
 
 Arrays = Mapping[str, Any]  # NumPy arrays on the host, with bfloat16 as uint16; see docs/disk.md
+# For each lane, one mask for each sample. Token t is allowed if bit t % 8 of byte t // 8 is set.
+Masks = Mapping[int, Sequence[bytes]]
 
 
 class CacheFullError(Exception):
@@ -37,24 +53,26 @@ class Sampling:
     logprobs: int | None = None  # how many alternatives to report; None reports no logprobs
     keep_logits: bool = False  # for checks against a reference
 
-    def noise_key(self, drawn: int) -> tuple[int, int]:
-        """Two 32-bit words that fix the noise of one draw, whatever the batch or the engine."""
-        digest = blake2b(f"{self.seed}:{drawn}".encode(), digest_size=8).digest()
+    def noise_key(self, index: int) -> tuple[int, int]:
+        """Two 32-bit words that fix a reply token's noise, whatever the batch or the engine."""
+        digest = blake2b(f"{self.seed}:{index}".encode(), digest_size=8).digest()
         return int.from_bytes(digest[:4]), int.from_bytes(digest[4:])
 
 
 class Row(NamedTuple):
-    lane: int
-    tokens: Sequence[int]
-    sample: bool  # whether to draw the token that follows them
-    # One for each draw, or none. Token t may be drawn if bit t % 8 of byte t // 8 is set.
-    masks: Sequence[bytes] = ()
-    drafted: int = 0  # how many of the tokens, after a first one, are guesses
-    again: bool = False  # a hint: the lane's next row will be just the token that this one draws
+    """One lane's part of a step. Either all the rows of a step are chained, or none is."""
 
-    def agrees(self, turn: int, token: int) -> bool:
-        """Whether that draw was the guess that follows it, so that another draw is due."""
-        return turn < self.drafted and token == self.tokens[turn + 1]
+    lane: int
+    tokens: Sequence[int]  # empty if chained
+    sample: bool  # whether to sample the token that follows them
+    drafted: int = 0  # how many of the tokens, after a first one, are a draft
+    chained: bool = False  # the input is the one token that the lane sampled in the last step
+    masks: Sequence[bytes] = ()  # only for `Blocking` engines
+    again: bool = False  # the same
+
+    def agrees(self, index: int, token: int) -> bool:
+        """Whether sample number `index` matches the draft, so that another sample is due."""
+        return index < self.drafted and token == self.tokens[index + 1]
 
 
 class Sample(NamedTuple):
@@ -66,8 +84,14 @@ class Sample(NamedTuple):
     logits: Sequence[float] = ()
 
 
-class Engine(Protocol):
-    """After any exception but `CacheFullError`, only `reset` may be called."""
+class BasicEngine(Protocol):
+    """What every engine does. Only the device thread, which made the engine, may call it.
+
+    Calls take effect in the order they are made, even while the device is behind. From `launch`
+    until `sample`, or until `commit` if the step has drafts, the step's own lanes and sequences
+    may not be changed or checkpointed. After any exception but `CacheFullError`, only `reset` and
+    `close` may be called.
+    """
 
     def warm_up(self) -> None:
         """Do once, on an empty cache, whatever would make a first request slow."""
@@ -82,7 +106,7 @@ class Engine(Protocol):
         """Keep the first `length` tokens. The sequence needs `reserve` before it grows again."""
 
     def checkpoint(self, lane: int) -> int:
-        """Freeze a copy of the lane's recurrent state."""
+        """Freeze a copy of the part of the lane's state that cannot be rewound."""
 
     def release(self, handle: int) -> None:
         """Free a sequence or a checkpoint."""
@@ -96,38 +120,107 @@ class Engine(Protocol):
         prompt: Sequence[int],
         reply: Sequence[int],
     ) -> None:
-        """Point a lane at the end of a sequence, with the recurrent state saved there.
+        """Point a lane at the end of a sequence, with the checkpoint that was saved there.
 
-        `prompt` and `reply` (not empty after a pause) feed the penalties and the count of draws.
+        `prompt` and `reply` (not empty after a preemption) feed the penalties and the noise.
         """
 
-    def step(self, rows: Sequence[Row]) -> list[list[Sample]]:
-        """Append each row's tokens to its lane, within the room reserved, and return its draws.
+    def launch(self, rows: Sequence[Row]) -> None:
+        """Queue the forward pass that appends each row's tokens, within the room reserved.
 
-        A drafted row draws after each of its tokens, up to the first draw that differs from the
-        guess. A draw's noise does not depend on the draft, so neither does the reply.
+        Rows may be chained only under `Limits.lookahead`, and only to the step just before. That
+        step had no drafts, sampled one token in each of these lanes, and has not been read yet.
         """
 
-    def commit(self, kept: Mapping[int, int]) -> None:
-        """Must follow a step that had drafts: keep so many of each drafted lane's tokens.
+    def sample(self, masks: Masks, dropped: Set[int]) -> None:
+        """Queue the sampling of the step just launched. A lane with no masks is unconstrained.
 
-        Nothing is rewound. The recurrence runs again, from the state before the step.
+        A drafted row samples after each of its tokens, up to the first sample that differs from
+        the draft. A sample's noise does not depend on the draft, so neither does the reply.
+
+        `dropped` names lanes whose chained rows are void. Their sequence, state and sampler stay
+        as they were before `launch`.
         """
 
-    def draft(self, pending: Mapping[int, int]) -> dict[int, list[int]]:
-        """The MTP head's guesses for each lane, to follow the token that it has yet to consume."""
-
-    def slide(self, source: int, ranges: Sequence[range], capacity: int) -> int:
-        """A new sequence of these ranges of `source`, with the keys turned to their new places."""
-
-    def export(self, handle: int, tokens: range) -> Arrays:
-        """A copy that any engine reads: of these tokens of a sequence, or if none, a checkpoint."""
-
-    def restore(self, lane: int, arrays: Arrays, tokens: range) -> None:
-        """Append these tokens of exported KV to a lane, or give it an exported checkpoint."""
+    def result(self) -> dict[int, list[Sample]]:
+        """Wait for the oldest step that has not been read. Returns each sampling lane's tokens."""
 
     def used_bytes(self) -> int:
         """What sequences and checkpoints take of the budget."""
 
     def reset(self) -> None:
-        """Forget every sequence, checkpoint and lane."""
+        """Forget every sequence, checkpoint, lane and unread step."""
+
+    def close(self) -> None:
+        """Free the weights and the cache, even while something still refers to this object."""
+
+
+class Engine(BasicEngine, Protocol):
+    """The optional features. Start-up turns off those that an engine does not declare."""
+
+    def commit(self, kept: Mapping[int, int]) -> None:
+        """Keep so many of each drafted lane's tokens. It comes before the next `launch`.
+
+        Nothing is rewound: the state advances over those tokens, from where it was before the step.
+        """
+
+    def draft(self, pending: Mapping[int, int]) -> dict[int, list[int]]:
+        """The MTP head's draft for each lane, to follow the token that it has yet to consume."""
+
+    def slide(self, source: int, ranges: Sequence[range], capacity: int) -> int:
+        """A new sequence of these ranges of `source`, with the keys rotated to their new places."""
+
+    def export_kv(self, sequence: int, tokens: range) -> Arrays:
+        """A copy of these tokens of a sequence, which any engine can restore."""
+
+    def export_checkpoint(self, checkpoint: int) -> Arrays:
+        """A copy of a checkpoint, which any engine can restore."""
+
+    def restore_kv(self, lane: int, arrays: Arrays, tokens: range) -> None:
+        """Append these tokens of an export, counted from its start, to the lane's sequence."""
+
+    def restore_checkpoint(self, lane: int, arrays: Arrays) -> None:
+        """Give the lane an exported checkpoint."""
+
+
+def run_step(
+    engine: BasicEngine, rows: Sequence[Row], masks: Masks | None = None
+) -> list[list[Sample]]:
+    """One whole step, with nothing to overlap it. Returns the samples in row order."""
+    engine.launch(rows)
+    engine.sample(masks or {}, frozenset())
+    samples = engine.result()
+    return [samples.get(row.lane, []) for row in rows]
+
+
+class Blocking:
+    """Gives the protocol to an engine that has only a blocking `step`, `export` and `restore`."""
+
+    step: Any
+    export: Any
+    restore: Any
+
+    def launch(self, rows: Sequence[Row]) -> None:
+        self._rows = rows
+
+    def sample(self, masks: Masks, dropped: Set[int]) -> None:
+        self._rows = [row._replace(masks=masks.get(row.lane, ())) for row in self._rows]
+
+    def result(self) -> dict[int, list[Sample]]:
+        results = zip(self._rows, self.step(self._rows), strict=True)
+        return {row.lane: samples for row, samples in results if samples}
+
+    def export_kv(self, sequence: int, tokens: range) -> Arrays:
+        return dict(self.export(sequence, tokens))
+
+    def export_checkpoint(self, checkpoint: int) -> Arrays:
+        return dict(self.export(checkpoint, range(0)))
+
+    def restore_kv(self, lane: int, arrays: Arrays, tokens: range) -> None:
+        self.restore(lane, arrays, tokens)
+
+    def restore_checkpoint(self, lane: int, arrays: Arrays) -> None:
+        self.restore(lane, arrays, range(0))
+
+    def close(self) -> None:
+        vars(self).clear()

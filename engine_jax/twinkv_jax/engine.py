@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from twinkv_common.engine import Arrays, CacheFullError, Row, Sample, Sampling
+from twinkv_common.engine import Arrays, Blocking, CacheFullError, Row, Sample, Sampling
 from twinkv_common.model.sizing import Limits, round_up
 from twinkv_common.model.spec import ModelSpec
 
@@ -36,7 +36,7 @@ class _Lane:
     sampler: Sampler
 
 
-class JaxEngine:
+class JaxEngine(Blocking):
     def __init__(self, files: list[Path], spec: ModelSpec, limits: Limits) -> None:
         self._spec, self._limits, self._graph = spec, limits, Graph(files, spec, limits)
         own = self._graph.spec

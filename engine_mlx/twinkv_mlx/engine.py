@@ -10,7 +10,16 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
-from twinkv_common.engine import Arrays, CacheFullError, Engine, Row, Sample, Sampling
+from twinkv_common.engine import (
+    Arrays,
+    Blocking,
+    CacheFullError,
+    Engine,
+    Row,
+    Sample,
+    Sampling,
+    run_step,
+)
 from twinkv_common.model.sharding import Sharding
 from twinkv_common.model.sizing import ROOM_STEP, Limits, round_up
 from twinkv_common.model.spec import ModelSpec
@@ -35,7 +44,7 @@ class _Step(NamedTuple):
     logits: mx.array
 
 
-class MlxEngine:
+class MlxEngine(Blocking):
     def __init__(self, files: list[Path], spec: ModelSpec, limits: Limits) -> None:
         self._sharding = Sharding(spec, limits.tp_size)
         self._vocab, spec = spec.vocab, self._sharding.local
@@ -297,8 +306,8 @@ class MlxEngine:
 def build_kernels(engine: Engine) -> None:
     """Those of a prefill and of a decode step."""
     engine.start(0, engine.open(None, 0, 3), None, Sampling(), [], [])
-    engine.step([Row(0, [0, 0], True)])
-    engine.step([Row(0, [0], True)])
+    run_step(engine, [Row(0, [0, 0], True)])
+    run_step(engine, [Row(0, [0], True)])
     engine.reset()
 
 

@@ -17,7 +17,7 @@ from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache, make_prompt_cache
 from mlx_lm.utils import _get_classes, load_model, maybe_set_recommended_wired_limit
 
-from twinkv_common.engine import CacheFullError, Row, Sample, Sampling
+from twinkv_common.engine import Blocking, CacheFullError, Row, Sample, Sampling
 from twinkv_common.errors import StartupError
 from twinkv_common.model.sizing import ROOM_STEP, Limits, round_up
 from twinkv_common.model.spec import ModelSpec
@@ -91,7 +91,7 @@ class _Lane:
     sampler: Sampler
 
 
-class GenericEngine:
+class GenericEngine(Blocking):
     def __init__(self, files: list[Path], spec: ModelSpec, limits: Limits) -> None:
         self._spec, self._limits, self._handles = spec, limits, count()
         maybe_set_recommended_wired_limit()

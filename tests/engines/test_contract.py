@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.engine_checks import computed, same, text
 from tests.support.models import BACKENDS, RAW, cold, empty_engine, feed, load_engine, source_of
-from twinkv_common.engine import CacheFullError, Row
+from twinkv_common.engine import CacheFullError, Row, run_step
 
 pytestmark = [
     pytest.mark.parametrize("backend", BACKENDS),
@@ -68,7 +68,7 @@ def test_a_mixed_batch_equals_each_row_alone(backend, name):
         engine.start(lane, engine.open(None, 0, len(tokens)), None, RAW, tokens, [])
         feed(engine, lane, tokens[:-last])
         rows.append(Row(lane, tokens[-last:], True))
-    for tokens, [sample] in zip(texts, engine.step(rows), strict=True):
+    for tokens, [sample] in zip(texts, run_step(engine, rows), strict=True):
         same(sample.logits, cold(engine, tokens))
 
 
@@ -96,24 +96,6 @@ def test_a_full_cache_refuses_cleanly_and_its_memory_comes_back(backend, name, d
     assert engine.used_bytes() == 0
 
 
-@pytest.mark.parametrize("then", ["as hinted", "another token", "growth", "a checkpoint"])
-def test_a_hint_of_the_next_step_changes_nothing_even_if_wrong(backend, name, then):
-    engine, limits = empty_engine(backend, name)
-    tokens = text(20, 0)
-    sequence, _ = computed(engine, limits, tokens)
-    [[first]] = engine.step([Row(0, [5], True, again=True)])
-    following = (first.token + (then == "another token")) % 64
-    if then == "growth":
-        engine.reserve(sequence, 500)
-    elif then == "a checkpoint":
-        saved = engine.checkpoint(0) if limits.recurrent else None
-        engine.start(0, engine.open(sequence, 21, 99), saved, RAW, [], [])
-    [[second]] = engine.step([Row(0, [following], True, again=True)])
-    [[third]] = engine.step([Row(0, [second.token], True)])
-    same(second.logits, cold(engine, [*tokens, 5, following]))
-    same(third.logits, cold(engine, [*tokens, 5, following, second.token]))
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_an_export_resumes_on_the_other_engine(backend, name, dtype):
     (source, limits), (target, _) = (
@@ -123,12 +105,12 @@ def test_an_export_resumes_on_the_other_engine(backend, name, dtype):
     sequence, saved = computed(source, limits, text(300, 0), capacity=320)
     target.start(2, opened := target.open(None, 0, 320), None, RAW, [], [])
     for given, used in [(range(256), range(70)), (range(50, 300), range(20, 250))]:
-        target.restore(2, arrays := source.export(sequence, given), used)
+        target.restore_kv(2, arrays := source.export_kv(sequence, given), used)
     np.testing.assert_array_equal(
-        target.export(opened, range(70, 300))["kv"], arrays["kv"][:, :, 20:]
+        target.export_kv(opened, range(70, 300))["kv"], arrays["kv"][:, :, 20:]
     )
     if limits.recurrent:
-        target.restore(2, arrays := source.export(saved, range(0)), range(0))
-        np.testing.assert_equal(target.export(target.checkpoint(2), range(0)), arrays)
+        target.restore_checkpoint(2, arrays := source.export_checkpoint(saved))
+        np.testing.assert_equal(target.export_checkpoint(target.checkpoint(2)), arrays)
     if dtype == "float32":
         same(feed(target, 2, text(9, 1)), feed(source, 0, text(9, 1)))

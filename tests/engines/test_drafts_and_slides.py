@@ -19,7 +19,7 @@ from tests.support.models import (
     load_engine,
     source_of,
 )
-from twinkv_common.engine import Row, Sampling
+from twinkv_common.engine import Row, Sampling, run_step
 from twinkv_server.model_files import ModelFiles
 from twinkv_server.runtime.model import Model
 
@@ -30,7 +30,7 @@ def decode(engine, lane, prompt, settings, count):
     engine.start(lane, engine.open(None, 0, 200), None, settings, prompt, [])
     tokens = []
     for _ in range(count):
-        tokens.append(engine.step([Row(lane, tokens[-1:] or prompt, True)])[0][0].token)
+        tokens.append(run_step(engine, [Row(lane, tokens[-1:] or prompt, True)])[0][0].token)
     return tokens
 
 
@@ -50,13 +50,13 @@ def test_none_some_and_all_drafts_accepted_in_one_batch(backend, name):
             else plain[1 : 1 + count] + [(t + 1) % 64 for t in plain[1 + count : 8]]
         )
         rows.append(Row(lane, [plain[0], *draft], True, drafted=len(draft)))
-    results = engine.step(rows)
+    results = run_step(engine, rows)
     drawn = [1 + (count or 0) for count in right]
     assert [[sample.token for sample in samples] for samples in results] == [
         plain[1 : 1 + n] for n in drawn
     ]
     engine.commit(dict(enumerate(drawn[:3])))
-    after = engine.step([Row(lane, [plain[n]], True) for lane, n in enumerate(drawn)])
+    after = run_step(engine, [Row(lane, [plain[n]], True) for lane, n in enumerate(drawn)])
     for n, [sample] in zip(drawn, after, strict=True):
         assert sample.token == plain[n + 1]
         same(sample.logits, cold(engine, prompt + plain[: n + 1]))
@@ -66,7 +66,7 @@ def test_none_some_and_all_drafts_accepted_in_one_batch(backend, name):
 def test_a_snapshot_taken_after_part_of_a_draft_equals_a_cold_run(backend):
     engine, limits = empty_engine(backend, "qwen3_5")
     sequence, _ = computed(engine, limits, text(62, 0))
-    engine.step([Row(0, text(6, 1), True, drafted=5)])
+    run_step(engine, [Row(0, text(6, 1), True, drafted=5)])
     engine.commit({0: 3})
     engine.start(1, engine.open(sequence, 65, 99), engine.checkpoint(0), RAW, [], [])
     same(feed(engine, 1, [4, 5]), cold(engine, text(62, 0) + text(6, 1)[:3] + [4, 5]))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.models import BACKENDS, cold, empty_engine
-from twinkv_common.engine import Row, Sampling
+from twinkv_common.engine import Row, Sampling, run_step
 
 PROMPT = [3, 9, 27]
 
@@ -18,7 +18,7 @@ def draws(backend, settings, seeds, reply=(), steps=1):
         sequence = engine.open(None, 0, 64)
         engine.start(0, sequence, None, replace(settings, seed=seed), PROMPT, reply)
         for step in range(steps):
-            samples += engine.step([Row(0, [samples[-1].token] if step else PROMPT, True)])[0]
+            samples += run_step(engine, [Row(0, [samples[-1].token] if step else PROMPT, True)])[0]
         engine.release(sequence)
     return samples
 
@@ -103,7 +103,9 @@ def test_a_mask_wins_over_every_setting(backend, settings):
         0, engine.open(None, 0, 64), None, replace(settings, logit_bias={7: 100}), PROMPT, []
     )
     for token in (0, 9, 31, 32, 63):
-        [[sample]] = engine.step([Row(0, PROMPT, True, [(1 << token).to_bytes(8, "little")])])
+        [[sample]] = run_step(
+            engine, [Row(0, PROMPT, True)], {0: [(1 << token).to_bytes(8, "little")]}
+        )
         assert sample.token == token
 
 

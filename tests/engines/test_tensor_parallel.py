@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.engine_checks import TOKENS, computed, text, worst_error
 from tests.support.models import HYBRID, RAW, empty_engine, feed, load_engine, source_of
-from twinkv_common.engine import Row
+from twinkv_common.engine import Row, run_step
 from twinkv_common.errors import StartupError
 
 BOTH = [("jax", 2), ("mlx", 2)]
@@ -30,9 +30,9 @@ def test_a_state_saved_at_one_degree_opens_at_another(backend, tp_size, name):
     for (source, limits), (target, _) in (engines, engines[::-1]):
         sequence, saved = computed(source, limits, text(70, 0))
         target.start(1, target.open(None, 0, 99), None, RAW, [], [])
-        target.restore(1, source.export(sequence, range(70)), range(70))
+        target.restore_kv(1, source.export_kv(sequence, range(70)), range(70))
         if limits.recurrent:
-            target.restore(1, source.export(saved, range(0)), range(0))
+            target.restore_checkpoint(1, source.export_checkpoint(saved))
         np.testing.assert_allclose(feed(target, 1, [5]), feed(source, 0, [5]), atol=1e-3)
 
 
@@ -47,7 +47,7 @@ def test_drafts_from_the_head_are_those_of_one_device(backend, tp_size):
         engine.start(0, engine.open(None, 0, 99), None, RAW, TOKENS, [])
         feed(engine, 0, TOKENS)
         draft = engine.draft({0: 7})[0]
-        engine.step([Row(0, [7, *draft], True, drafted=len(draft))])
+        run_step(engine, [Row(0, [7, *draft], True, drafted=len(draft))])
         engine.commit({0: 2})
         results.append([*draft, *feed(engine, 0, [9])])
     np.testing.assert_allclose(*results, atol=1e-3)

@@ -11,7 +11,7 @@ from itertools import count
 
 import numpy as np
 
-from twinkv_common.engine import EXPORT_TOKENS, CacheFullError, Sample
+from twinkv_common.engine import EXPORT_TOKENS, Blocking, CacheFullError, Sample
 from twinkv_common.model.sizing import Limits
 
 CHECKPOINT_BYTES = 20  # a token takes 1
@@ -49,7 +49,7 @@ class FakeLane:
     drawn: int
 
 
-class FakeEngine:
+class FakeEngine(Blocking):
     def __init__(self, limits, pick=lambda state, lane: 10 + state % 26):
         self.limits, self.pick = limits, pick
         self.fail_in = None  # raise at that many more calls

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tokenizers
 
-from twinkv_common.engine import Row, Sampling
+from twinkv_common.engine import Row, Sampling, run_step
 from twinkv_common.model.sizing import size_for
 from twinkv_server.model_files import ModelFiles
 from twinkv_server.runtime.backends import select_backend
@@ -66,6 +66,7 @@ def load_engine(
     chosen = select_backend(backend, CACHE_DIR)
     spec = replace(files.spec.quantized(bits), mtp=mtp)
     limits = size_for(spec, chosen.device, 4, dtype, ctx, cache_bytes, "ngram", tp_size=tp_size)
+    limits = replace(limits, lookahead=True)  # so that a CPU checks a GPU's path too
     return chosen.load(files.weights(), spec, limits), limits
 
 
@@ -83,8 +84,8 @@ def empty_engine(backend, name):
 def feed(engine, lane, tokens):
     """The logits after these tokens."""
     for start in range(0, len(tokens), 256):
-        [samples] = engine.step(
-            [Row(lane, tokens[start : start + 256], start + 256 >= len(tokens))]
+        [samples] = run_step(
+            engine, [Row(lane, tokens[start : start + 256], start + 256 >= len(tokens))]
         )
     return samples[0].logits
 

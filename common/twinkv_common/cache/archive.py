@@ -91,10 +91,11 @@ def save(engine: Engine, archive: Archive, space: str, node: Node, urgent: bool)
             for piece in missing:
                 if not shelf.has_room(piece, urgent):
                     return
-                handle = source_of(node)
                 if piece.kind != "kv" and stop.checkpoint:
-                    handle = stop.checkpoint.handle
-                shelf.write(piece, engine.export(handle, range(piece.start, piece.end)))
+                    arrays = engine.export_checkpoint(stop.checkpoint.handle)
+                else:
+                    arrays = engine.export_kv(source_of(node), range(piece.start, piece.end))
+                shelf.write(piece, arrays)
                 wanted.append(piece)
                 yield
     shelf.keep(wanted, node.final)

@@ -21,6 +21,7 @@ class Device:
     name: str
     free_bytes: int  # on each
     count: int | None = None  # None where ranks are processes
+    asynchronous: bool = False  # whether the device computes while the host goes on
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Limits:
     drafts_from_head: bool = False  # else from the context
     break_even: int = 0  # a draft with fewer accepted tokens makes drafting rest
     deterministic: bool = False
+    lookahead: bool = False  # whether a step is launched before the last one is read
     slides: bool = False  # whether `Engine.slide` will be called
     tp_size: int = 1  # of tensor parallelism; the bytes above are each rank's
     archives: bool = False  # the same, of `export` and `restore`
@@ -145,6 +147,7 @@ def size_for(
         # Checking a draft costs a GPU about one step, and a CPU two or three.
         break_even=(2 if device.kind == "cpu" else 1) * (speculate == "auto"),
         deterministic=deterministic,
+        lookahead=device.asynchronous and not deterministic and not spec.generic,
         slides=slides,
         tp_size=tp_size,
     )

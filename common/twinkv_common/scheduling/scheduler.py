@@ -7,7 +7,7 @@ from itertools import count, takewhile
 
 from ..cache.archive import Archive, LostPieceError, Reading, save, saved_pieces
 from ..cache.tree import Lease, Mark, Match, Node, PrefixTree, common_prefix
-from ..engine import CacheFullError, Engine, Row, Sample, Sampling
+from ..engine import CacheFullError, Engine, Row, Sample, Sampling, run_step
 from ..model.sizing import Limits
 from .job import IDLE_JOBS, Finish, Job, Prompt
 from .speculation import Drafter
@@ -105,7 +105,7 @@ class Scheduler:
         # An engine that cannot compute one token is gone, and this raises.
         sequence = self._engine.open(None, 0, 1)
         self._engine.start(0, sequence, None, Sampling(), [0], [])
-        self._engine.step([Row(0, [0], True)])
+        run_step(self._engine, [Row(0, [0], True)])
         self._engine.release(sequence)
 
     def fail_all(self) -> None:
@@ -213,9 +213,11 @@ class Scheduler:
         piece, arrays = found
         # Pieces may overlap, and a hybrid's last may run past its checkpoint.
         start, run.restored = run.restored, min(piece.end, run.restored_end)
-        self._engine.restore(
-            run.lane, arrays, range(start - piece.start, run.restored - piece.start)
-        )
+        if piece.kind == "kv":
+            tokens = range(start - piece.start, run.restored - piece.start)
+            self._engine.restore_kv(run.lane, arrays, tokens)
+        else:
+            self._engine.restore_checkpoint(run.lane, arrays)
         if self._limits.recurrent and piece.kind == "kv":
             return  # of no use until the checkpoint has come
         run.job.restored += run.restored - run.position
@@ -269,14 +271,18 @@ class Scheduler:
 
     def _step(self, batch: list[tuple[_Run, int]]) -> None:
         drafts, rows = self._drafts([run for run, _ in batch]), []
-        steady = self._is_steady([run for run, _ in batch]) and not any(drafts.values())
+        all_masks = {}
         for run, size in batch:
             tokens = run.tokens[run.position : run.position + size]
             draft, last = drafts.get(run.lane, []), size == run.pending
             if masks := (run.job.listener.masks(draft) if last else ()):
                 draft = draft[: len(masks) - 1]
-            rows.append(Row(run.lane, tokens + draft, last, masks, len(draft), steady))
-        results = zip((run for run, _ in batch), rows, self._engine.step(rows), strict=True)
+            rows.append(Row(run.lane, tokens + draft, last, len(draft)))
+            if masks:
+                all_masks[run.lane] = masks
+        results = zip(
+            (run for run, _ in batch), rows, run_step(self._engine, rows, all_masks), strict=True
+        )
         ends, kept = [], {}
         for run, row, samples in results:
             before = run.position
@@ -291,16 +297,6 @@ class Scheduler:
                 self._finish(run, finish)
             elif len(run.tokens) >= self._limits.ctx:
                 self._shift(run)
-
-    def _is_steady(self, runs: list[_Run]) -> bool:
-        """Whether the next step will be of these same replies, one token each, unless one stops."""
-        return len(runs) == len(self._running) and all(
-            run.pending == 1
-            and len(run.tokens) < run.capacity
-            and len(run.job.reply) + 1 < run.job.max_tokens
-            and not (self._limits.drafts_from_head and run.drafter.ready)
-            for run in runs
-        )
 
     def _drafts(self, runs: list[_Run]) -> dict[int, list[int]]:
         most = self._limits.draft

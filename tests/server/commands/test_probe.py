@@ -51,9 +51,9 @@ class KeepsRejectedDrafts(Wrapper):
         self.sequences[lane] = sequence
         self.engine.start(lane, sequence, *rest)
 
-    def step(self, rows):
+    def launch(self, rows):
         self.rows = {row.lane: row for row in rows}
-        return self.engine.step(rows)
+        return self.engine.launch(rows)
 
     def commit(self, kept):
         self.engine.commit({lane: len(self.rows[lane].tokens) for lane in kept})

@@ -2,12 +2,12 @@
 
 import math
 from array import array
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from twinkv_common.engine import Engine, Row, Sample, Sampling
+from twinkv_common.engine import Engine, Row, Sample, Sampling, run_step
 from twinkv_common.model.sizing import Limits
 
 _COLUMNS = 2048  # of each row of logits, evenly spread
@@ -26,6 +26,7 @@ class Audit:
         self._engine, self._limits = engine, limits
         self._lanes: dict[int, _Lane] = {}
         self._seen: defaultdict[tuple[int, ...], list[array[float]]] = defaultdict(list)
+        self._unread: deque[Sequence[Row]] = deque()
         self.checked = 0
         self.worst = math.inf  # until the comparison has run to its end
 
@@ -46,10 +47,14 @@ class Audit:
             lane, sequence, checkpoint, replace(settings, keep_logits=True), prompt, reply
         )
 
-    def step(self, rows: Sequence[Row]) -> list[list[Sample]]:
-        results = self._engine.step(rows)
-        for row, samples in zip(rows, results, strict=True):
-            if samples:
+    def launch(self, rows: Sequence[Row]) -> None:
+        self._unread.append(rows)
+        self._engine.launch(rows)
+
+    def result(self) -> dict[int, list[Sample]]:
+        results = self._engine.result()
+        for row in self._unread.popleft():
+            if samples := results.get(row.lane):
                 lane = self._lanes[row.lane]
                 if lane.suspect:
                     self._seen[tuple(lane.tokens)].append(_columns(samples[0]))
@@ -69,8 +74,8 @@ class Audit:
                 sequence, fed = engine.open(None, 0, self._limits.ctx), ()
                 engine.start(0, sequence, None, Sampling(keep_logits=True), [], [])
             for at in range(len(fed), len(tokens), chunk):
-                [samples] = engine.step(
-                    [Row(0, tokens[at : at + chunk], at + chunk >= len(tokens))]
+                [samples] = run_step(
+                    engine, [Row(0, tokens[at : at + chunk], at + chunk >= len(tokens))]
                 )
             fed, cold = tokens, _columns(samples[0])
             for served in self._seen[tokens]:

@@ -62,8 +62,8 @@ def table(result: Result) -> str:
 class Probe:
     def __init__(self, flags: Namespace, backend: Backend) -> None:
         self._flags, self._backend, self._branches = flags, backend, flags.branches
-        self._settings = settings_from(flags)
-        files = find_model(self._settings, backend)
+        self._base = settings_from(flags)
+        files = find_model(self._base, backend)
         self._texts = Texts.load(flags.texts, files.folder)
         self._ctx = flags.ctx or min(self._texts.ctx, files.spec.max_positions * 2 // 3)
         self._control_ctx = min(2 * self._ctx, files.spec.max_positions)
@@ -72,7 +72,7 @@ class Probe:
             raise StartupError(
                 f"the control needs more context than the model has: use --ctx {most} or less"
             )
-        choose_drafts(self._settings, files)  # so that a missing head stops the probe at once
+        choose_drafts(self._base, files)  # so that a missing head stops the probe at once
         dtype = None if flags.dtype == "auto" else flags.dtype
         self._dtype = size_for(
             files.spec, backend.device, 2, dtype, tp_size=flags.tensor_parallel
@@ -134,7 +134,7 @@ class Probe:
             "max_queue": 2,
         }
         backend = replace(self._backend, load=load) if audit else self._backend
-        service = open_service(replace(self._settings, **chosen), backend)
+        service = open_service(replace(self._base, **chosen), backend)
         with in_background(service) as url:
             yield Remote.at(url)
             if audit:
