@@ -1,0 +1,239 @@
+// The product of float32 activations and a weight matrix that is read as stored.
+//
+//   x       [tokens, inputs]
+//   weight  [rows, inputs] in float32 or bfloat16, or [rows, inputs * bits / 32] in packed words
+//   scales  [rows, groups] in float32 or bfloat16, read only for packed words
+//   biases  as scales; a packed weight stands for level * scale + bias
+//   out     [tokens, rows]
+
+#pragma once
+
+#include <algorithm>
+
+#include "buffers.h"
+#include "thread_pool.h"
+#include "vectors.h"
+
+namespace {
+
+// A matrix of `kBits`-bit weights, read one chunk of eight 32-bit words at a time.
+//
+// A chunk unpacks with no shuffle if vector p takes weight number p of each word. That permutes the
+// columns, so the activations are permuted to match, once for the whole product.
+template <int kBits, class Scale>
+struct WeightMatrix {
+  static constexpr int kPerWord = 32 / kBits;
+  static constexpr int kPerChunk = 8 * kPerWord;
+
+  const WordX8* chunks;
+  const Scale* scales;
+  const Scale* biases;
+  long rows;
+  long inputs;
+  long groups;
+  long chunks_per_row;
+  int log2_chunks_per_group = 0;
+
+  WeightMatrix(AnyBuffer weight, AnyBuffer scale_buffer, AnyBuffer bias_buffer, long input_count)
+      : chunks(static_cast<const WordX8*>(weight.untyped_data())),
+        scales(static_cast<const Scale*>(scale_buffer.untyped_data())),
+        biases(static_cast<const Scale*>(bias_buffer.untyped_data())),
+        rows(weight.dimensions()[0]),
+        inputs(input_count),
+        groups(scale_buffer.dimensions()[1]),
+        chunks_per_row(inputs / kPerChunk) {
+    if (kBits < 16) log2_chunks_per_group = __builtin_ctzl(chunks_per_row / groups);
+  }
+
+  // Where a column's weight lies in an unpacked row.
+  static long UnpackedColumn(long column) {
+    long chunk = column / kPerChunk;
+    long word = column % kPerChunk / kPerWord;
+    long place_in_word = column % kPerWord;
+    return chunk * kPerChunk + place_in_word * 8 + word;
+  }
+
+  // Writes `kPerWord` vectors.
+  ALWAYS_INLINE void Unpack(long row, long chunk, FloatX8* out) const {
+    WordX8 words = chunks[row * chunks_per_row + chunk];
+    if constexpr (kBits == 32) {
+      out[0] = (FloatX8)words;
+    } else if constexpr (kBits == 16) {
+      out[0] = (FloatX8)(words << 16);
+      out[1] = (FloatX8)(words & 0xffff0000);
+    } else {
+      long group = row * groups + (chunk >> log2_chunks_per_group);
+      float scale = ToFloat(scales[group]);
+      float bias = ToFloat(biases[group]);
+      UNROLL
+      for (int p = 0; p < kPerWord; p++) {
+        IntX8 levels = (IntX8)((words >> (kBits * p)) & ((1 << kBits) - 1));
+        out[p] = __builtin_convertvector(levels, FloatX8) * scale + bias;
+      }
+    }
+  }
+
+  MemoryRange memory() const {
+    return {reinterpret_cast<const char*>(chunks), rows * chunks_per_row * long(sizeof(WordX8))};
+  }
+};
+
+// The dot products of `kRows` rows with `kTokens` tokens, whose columns are already permuted.
+// Weights go from memory straight to registers, as reading them is all that decoding waits for.
+template <int kRows, int kTokens, class Matrix>
+ALWAYS_INLINE void DotProducts(const Matrix& matrix, long first_row, const float* x, float* out) {
+  constexpr int kChunksAhead = 32 * kRows;
+  const WordX8* block = matrix.chunks + first_row * matrix.chunks_per_row;
+  FloatX8 sums[kRows][kTokens] = {};
+  for (long chunk = 0; chunk < matrix.chunks_per_row; chunk++) {
+    UNROLL
+    for (int r = 0; r < kRows; r++) {
+      // The prefetches walk the rows in memory order, and a cache line holds two chunks.
+      if (r % 2 == 0) __builtin_prefetch(block + chunk * kRows + r + kChunksAhead);
+      FloatX8 weights[Matrix::kPerWord];
+      matrix.Unpack(std::min(first_row + r, matrix.rows - 1), chunk, weights);
+      UNROLL
+      for (int p = 0; p < Matrix::kPerWord; p++) {
+        UNROLL
+        for (int t = 0; t < kTokens; t++) {
+          const FloatX8* token = reinterpret_cast<const FloatX8*>(x + t * matrix.inputs);
+          sums[r][t] += weights[p] * token[chunk * Matrix::kPerWord + p];
+        }
+      }
+    }
+  }
+  UNROLL
+  for (int r = 0; r < kRows; r++) {
+    UNROLL
+    for (int t = 0; t < kTokens; t++) {
+      float sum = SumElements(sums[r][t]);
+      if (first_row + r < matrix.rows) out[t * matrix.rows + first_row + r] = sum;
+    }
+  }
+}
+
+constexpr int kBlockRows = 4;
+
+// Multiplies a block of rows by as many whole groups of `kTokens` tokens as lie between `token` and
+// `tokens`, `kRows` rows at a time. Returns the first token that is left.
+template <int kRows, int kTokens, class Matrix>
+ALWAYS_INLINE long MultiplyBlock(const Matrix& matrix, long first_row, const float* x, long token,
+                                 long tokens, float* out) {
+  for (; token + kTokens <= tokens; token += kTokens) {
+    for (int r = 0; r < kBlockRows; r += kRows) {
+      DotProducts<kRows, kTokens>(matrix, first_row + r, x + token * matrix.inputs,
+                                  out + token * matrix.rows);
+    }
+  }
+  return token;
+}
+
+// For decoding. Columns lie across a vector, and each group of tokens unpacks the weights again.
+template <class Matrix>
+void MultiplyFewTokens(const Matrix& matrix, const float* x, long tokens, float* out) {
+  constexpr int kRowsForOneToken = Matrix::kPerWord > 2 ? 4 : 2;
+  float* permuted = Scratch<kPerCall>(tokens * matrix.inputs);
+  for (long i = 0; i < tokens * matrix.inputs; i++) permuted[Matrix::UnpackedColumn(i)] = x[i];
+
+  // Memory is quickest when read in long runs, so there are only two tasks for each thread.
+  long task_rows = kBlockRows * CeilDiv(matrix.rows, kBlockRows * 2 * thread_pool->size());
+  auto multiply_rows = [&](long task) {
+    long end_row = std::min((task + 1) * task_rows, matrix.rows);
+    for (long row = task * task_rows; row < end_row; row += kBlockRows) {
+      long token = MultiplyBlock<2, 4>(matrix, row, permuted, 0, tokens, out);
+      token = MultiplyBlock<4, 2>(matrix, row, permuted, token, tokens, out);
+      MultiplyBlock<kRowsForOneToken, 1>(matrix, row, permuted, token, tokens, out);
+    }
+  };
+  thread_pool->Run(CeilDiv(matrix.rows, task_rows), multiply_rows, matrix.memory());
+}
+
+// A panel is the activations of a few vectors of tokens, as [inputs, kPanelTokens].
+constexpr int kPanelVectors = 2;
+constexpr long kPanelTokens = kPanelVectors * kVectorWidth;
+constexpr long kTaskRows = 24;
+constexpr int kRegisterRows = 6;  // their 12 vectors of sums fit AVX2's 16 registers
+
+// Transposes and permutes a panel's tokens. A short panel repeats its last token.
+template <class Matrix>
+void FillPanel(const float* x, long tokens, long inputs, float* panel) {
+  for (long column = 0; column < inputs; column++) {
+    float* to = panel + Matrix::UnpackedColumn(column) * kPanelTokens;
+    for (long t = 0; t < kPanelTokens; t++) to[t] = x[std::min(t, tokens - 1) * inputs + column];
+  }
+}
+
+// Unpacks up to `kTaskRows` rows once, and multiplies them by every panel.
+template <class Matrix>
+void MultiplyPanels(const Matrix& matrix, long first_row, const float* panels, long tokens,
+                    float* out) {
+  long rows = std::min(kTaskRows, matrix.rows - first_row);
+  // The padding puts the rows in different cache sets.
+  long stride = matrix.inputs + kCacheLineBytes / sizeof(float);
+  float* weights = Scratch<kPerTask>(kTaskRows * stride);
+  for (long r = 0; r < kTaskRows; r++) {
+    FloatX8* row = reinterpret_cast<FloatX8*>(weights + r * stride);
+    for (long chunk = 0; chunk < matrix.chunks_per_row; chunk++) {
+      matrix.Unpack(first_row + std::min(r, rows - 1), chunk, row + chunk * Matrix::kPerWord);
+    }
+  }
+
+  for (long first_token = 0; first_token < tokens; first_token += kPanelTokens) {
+    const FloatVec* panel = reinterpret_cast<const FloatVec*>(panels + first_token * matrix.inputs);
+    FloatVec products[kTaskRows][kPanelVectors];
+    for (long row = 0; row < rows; row += kRegisterRows) {
+      FloatVec sums[kRegisterRows][kPanelVectors] = {};
+      AddProduct(sums, weights + row * stride, /*row_stride=*/stride, /*depth_stride=*/1, panel,
+                 matrix.inputs);
+      CopyVectors<kRegisterRows, kPanelVectors>(sums, products + row);
+    }
+    for (long t = 0; t < std::min(kPanelTokens, tokens - first_token); t++) {
+      float* to = out + (first_token + t) * matrix.rows + first_row;
+      for (long r = 0; r < rows; r++) to[r] = products[r][t / kVectorWidth][t % kVectorWidth];
+    }
+  }
+}
+
+// For prefill. Tokens lie across a vector, and each weight is unpacked once for all of them.
+template <class Matrix>
+void MultiplyManyTokens(const Matrix& matrix, const float* x, long tokens, float* out) {
+  long panel_count = CeilDiv(tokens, kPanelTokens);
+  long panel_size = kPanelTokens * matrix.inputs;
+  float* panels = Scratch<kPerCall>(panel_count * panel_size);
+  thread_pool->Run(panel_count, [&](long panel) {
+    FillPanel<Matrix>(x + panel * panel_size, tokens - panel * kPanelTokens, matrix.inputs,
+                      panels + panel * panel_size);
+  });
+  thread_pool->Run(CeilDiv(matrix.rows, kTaskRows), [&](long task) {
+    MultiplyPanels(matrix, task * kTaskRows, panels, tokens, out);
+  });
+}
+
+template <int kBits, class Scale = float>
+void Multiply(Floats x, AnyBuffer weight, AnyBuffer scales, AnyBuffer biases, float* out) {
+  long tokens = x.dimensions()[0];
+  WeightMatrix<kBits, Scale> matrix(weight, scales, biases, x.dimensions()[1]);
+  if (tokens < kPanelTokens) {
+    MultiplyFewTokens(matrix, x.typed_data(), tokens, out);
+  } else {
+    MultiplyManyTokens(matrix, x.typed_data(), tokens, out);
+  }
+}
+
+auto* ChooseMultiply(long bits, bool bfloat16_scales) {
+  if (bits == 32) return &Multiply<32>;
+  if (bits == 16) return &Multiply<16>;
+  if (bits == 8) return bfloat16_scales ? &Multiply<8, BFloat16> : &Multiply<8, float>;
+  return bfloat16_scales ? &Multiply<4, BFloat16> : &Multiply<4, float>;
+}
+
+ffi::Error Matmul(Floats x, AnyBuffer weight, AnyBuffer scales, AnyBuffer biases, Output out) {
+  long rows = weight.dimensions()[0];
+  long inputs = x.dimensions()[1];
+  long bits = 8 * weight.size_bytes() / rows / inputs;
+  auto* multiply = ChooseMultiply(bits, IsBFloat16(scales));
+  multiply(x, weight, scales, biases, out->typed_data());
+  return ffi::Error::Success();
+}
+
+}  // namespace

@@ -1,0 +1,45 @@
+"""The kernels as JAX operations. Each kernel's header gives the shapes of its arguments."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ...cache import KvPool
+from ...packed import Matrix, Packed
+
+
+def can_multiply(weight: Matrix) -> bool:
+    """The kernel unpacks 32 bytes at a time, which must not straddle rows or groups."""
+    if isinstance(weight, Packed):
+        words_per_group = weight.words.shape[-1] // weight.scales.shape[-1]
+        return words_per_group in (8, 16, 32)
+    row_bytes = weight.shape[-1] * weight.dtype.itemsize
+    return row_bytes % 32 == 0
+
+
+def matmul(x: Array, weight: Matrix) -> Array:
+    """`x [tokens, in]` by `weight [out, in]`, in float32."""
+    if isinstance(weight, Packed):
+        stored, scales, biases = weight.words, weight.scales, weight.biases
+    else:
+        # The kernel always takes scales and biases, and reads them only for packed weights.
+        stored = scales = biases = weight
+    result = jax.ShapeDtypeStruct((len(x), len(stored)), jnp.float32)  # type: ignore[no-untyped-call]
+    return jax.ffi.ffi_call("twinkv_matmul", result)(x, stored, scales, biases)
+
+
+def paged_attention(
+    queries: Array, pool: KvPool, table: Array, starts: Array, lengths: Array
+) -> Array:
+    """Causal attention of `queries`, at `starts`, over `lengths` tokens of the table's pages."""
+    call = jax.ffi.ffi_call("twinkv_attention", queries)
+    return call(queries, pool.keys, pool.values, table, starts, lengths)
+
+
+def delta_rule(inputs: tuple[Array, ...], states: Array, lanes: Array) -> tuple[Array, Array]:
+    """Returns the outputs, and `states` with these lanes advanced in place."""
+    queries, keys, values, log_decay, beta = inputs
+    # Argument 5 and result 1 are the states.
+    call = jax.ffi.ffi_call("twinkv_delta_rule", [values, states], input_output_aliases={5: 1})
+    outputs, states = call(queries, keys, values, log_decay, beta, states, lanes)
+    return outputs, states
