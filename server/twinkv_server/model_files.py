@@ -63,7 +63,7 @@ class ModelFiles:
         names = {plain_name(name) for path in weights for name in tensor_names(path)}
         plain = {
             (name, None)
-            for name in given.packings(self.spec.tensor_shapes())
+            for name in self.spec.packings
             if f"{name.removesuffix('weight')}scales" not in names
         }
         return replace(self.spec, quantization=replace(given, exceptions=given.exceptions | plain))

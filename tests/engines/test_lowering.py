@@ -8,7 +8,8 @@ import jax
 import pytest
 
 from tests.support.abstract import SPEC, trace
-from twinkv_common.model.spec import Experts
+from tests.support.configs import CONFIG_27B
+from twinkv_common.model.spec import ModelSpec
 from twinkv_jax.kernels import Kernels
 
 GPU = Kernels(cpu=False, block=4096)
@@ -89,7 +90,15 @@ def test_on_eight_devices_a_decode_step_exchanges_only_activations(name):
 
 def test_a_decoded_token_costs_its_active_experts_and_no_others():
     def cost(count, active):
-        spec = replace(SPEC, width=512, mlp_width=512, experts=Experts(count, active, 8192, True))
+        sizes = {
+            "hidden_size": 512,
+            "shared_expert_intermediate_size": 512,
+            "moe_intermediate_size": 8192,
+            "num_experts": count,
+            "num_experts_per_tok": active,
+        }
+        config = {"model_type": "qwen3_5_moe", "text_config": CONFIG_27B["text_config"] | sizes}
+        spec = replace(ModelSpec.from_config(config), mtp=True)
         traced, _ = trace("layers", spec, GPU, 8192, (1, 1))
         assert for_cuda(traced) and for_cuda(
             trace("layers", spec.quantized(4), GPU, 8192, PREFILL)[0]

@@ -1,4 +1,4 @@
-"""Rotary position settings, reduced to the frequencies that both engines turn by."""
+"""Rotary position settings, reduced to the frequencies that both engines rotate by."""
 
 import math
 from collections.abc import Mapping
@@ -10,45 +10,73 @@ from ..errors import ArchitectureError
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # radians per position, one for each pair of turned dimensions
-    gain: float = 1.0  # on the turned dimensions of queries and keys
+    """Dimension i of a head pairs with i + len(frequencies). Any after those are not rotated."""
+
+    frequencies: tuple[float, ...]  # radians per position, one for each pair
+    gain: float = 1.0  # on the rotated dimensions of queries and keys
     stretched_positions: int = 0  # the context that YaRN reaches
 
     @staticmethod
-    def from_config(config: Mapping[str, Any], head_dim: int, partial: float) -> "Rope":
-        own = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        settings = {**config, **(config.get("rope_parameters") or {}), **own}
+    def from_config(config: Mapping[str, Any], head_dim: int, partial: float = 1.0) -> "Rope":
+        """`partial` is the share of a head that is rotated, unless the config says."""
+        parameters = config.get("rope_parameters") or {}
+        scaling = config.get("rope_scaling") or parameters
+        settings = {**config, **parameters, **scaling}
         dims = int(head_dim * settings.get("partial_rotary_factor", partial))
         base = float(settings.get("rope_theta", 10000.0))
         plain = [base ** (-n / dims) for n in range(0, dims, 2)]
-        kind = own.get("rope_type") or own.get("type") or "default"
+        kind = scaling.get("rope_type") or scaling.get("type") or "default"
         if kind in ("default", "mrope"):  # on text, the three axes of M-RoPE agree
             return Rope(tuple(plain))
-        if kind not in ("linear", "llama3", "yarn"):
-            raise ArchitectureError(f"the RoPE type {kind!r} is not supported")
-        factor = float(settings["factor"])
-        trained = settings.get(
-            "original_max_position_embeddings", config["max_position_embeddings"]
-        )
-        gain, reach = 1.0, 0
-        # Each scheme slows each frequency by its own share of the factor.
         if kind == "linear":
-            shares = [1.0] * len(plain)
-        elif kind == "llama3":
-            low, high = settings["low_freq_factor"], settings["high_freq_factor"]
-            shares = [1 - _ramp(trained * f / math.tau, low, high) for f in plain]
-        else:
-            low, high = (
-                dims * math.log(trained / (turns * math.tau)) / (2 * math.log(base))
-                for turns in (settings.get("beta_fast") or 32, settings.get("beta_slow") or 1)
-            )
-            if settings.get("truncate", True):
-                low, high = math.floor(low), math.ceil(high)
-            shares = [_ramp(n, max(low, 0), min(high, dims - 1)) for n in range(len(plain))]
-            gain = settings.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1))
-            reach = int(trained * factor)
-        slowed = (f * (1 - share + share / factor) for f, share in zip(plain, shares, strict=True))
-        return Rope(tuple(slowed), gain, reach)
+            return Rope(_slowed(plain, float(settings["factor"]), shares=[1.0] * len(plain)))
+        if kind == "llama3":
+            return _llama3(plain, settings)
+        if kind == "yarn":
+            return _yarn(plain, settings, base=base, dims=dims)
+        raise ArchitectureError(f"the RoPE type {kind!r} is not supported")
+
+
+def _llama3(plain: list[float], settings: Mapping[str, Any]) -> Rope:
+    factor = float(settings["factor"])
+    low = settings["low_freq_factor"]
+    high = settings["high_freq_factor"]
+    trained = _trained_positions(settings)
+    shares = [1 - _ramp(trained * frequency / math.tau, low, high) for frequency in plain]
+    return Rope(_slowed(plain, factor, shares))
+
+
+def _yarn(plain: list[float], settings: Mapping[str, Any], base: float, dims: int) -> Rope:
+    factor = float(settings["factor"])
+    trained = _trained_positions(settings)
+
+    def pair_with(rotations: float) -> float:
+        """The index of the pair that rotates so many times over the trained context."""
+        return dims * math.log(trained / (rotations * math.tau)) / (2 * math.log(base))
+
+    low = pair_with(settings.get("beta_fast") or 32)
+    high = pair_with(settings.get("beta_slow") or 1)
+    if settings.get("truncate", True):
+        low = math.floor(low)
+        high = math.ceil(high)
+    shares = [_ramp(pair, max(low, 0), min(high, dims - 1)) for pair in range(len(plain))]
+    return Rope(
+        _slowed(plain, factor, shares),
+        gain=settings.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1)),
+        stretched_positions=int(trained * factor),
+    )
+
+
+def _trained_positions(settings: Mapping[str, Any]) -> float:
+    stated = settings["max_position_embeddings"]
+    trained: float = settings.get("original_max_position_embeddings", stated)
+    return trained
+
+
+def _slowed(plain: list[float], factor: float, shares: list[float]) -> tuple[float, ...]:
+    """Every scheme slows each frequency by its own share of the factor, from 0 to 1."""
+    pairs = zip(plain, shares, strict=True)
+    return tuple(frequency * (1 - share + share / factor) for frequency, share in pairs)
 
 
 def _ramp(value: float, low: float, high: float) -> float:

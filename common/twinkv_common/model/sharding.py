@@ -1,122 +1,112 @@
-"""Tensor parallelism: the one table of what each rank holds, for both engines.
+"""Tensor parallelism: what each rank holds, from the layers' declarations, for both engines.
 
-A rank runs a narrower model of the same kind, and the ranks add up their outputs after each block.
-Arrays are of any library here, so the functions that join them take its `concatenate`.
+A rank runs a narrower model of the same kind, with an all-reduce after each mixer and each
+feed-forward part. Arrays here are of any library, so what joins them takes its `concatenate`.
 """
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from functools import cached_property
 from typing import Any
 
 from ..errors import StartupError
+from .layers import Attention
 from .spec import ModelSpec
+from .tensors import Split, per_rank
 
 Concatenate = Callable[[list[Any], int], Any]
-
-# The first match gives a tensor's axis, and how it is dealt. Every rank holds all of the rest.
-_RULES = [
-    (r"^kv$", 3, "kv heads"),  # this and the next two are exported states
-    (r"^matrix$", 1, "evenly"),
-    (r"^window$", 2, "q, k and v"),
-    (r"\.[kv]_proj\.", 0, "kv heads"),
-    (r"\.(in_proj_qkv|conv1d)\.", 0, "q, k and v"),
-    (r"\.(o|out|down)_proj\.bias$", 0, "once"),
-    (r"\.(o|out|down)_proj\.", -1, "evenly"),
-    (r"\.switch_mlp\.", 1, "evenly"),
-    (r"\.(q_proj|gate_proj|up_proj|in_proj_[zab]|A_log|dt_bias)\b", 0, "evenly"),
-    (r"^(embed_tokens|lm_head)\.", 0, "evenly"),
-]
 
 
 @dataclass(frozen=True)
 class Sharding:
+    """A model split over `tp_size` ranks. Any thread may use it."""
+
     spec: ModelSpec  # the whole model's
     tp_size: int
 
-    @property
+    @cached_property
     def local(self) -> ModelSpec:
         """The model that one rank runs."""
-        spec, tp_size = self.spec, self.tp_size
-        if tp_size == 1:
+        spec = self.spec
+        if self.tp_size == 1:
             return spec
-
-        def share(count: int, what: str) -> int:
-            if count % tp_size:
-                raise StartupError(
-                    f"--tensor-parallel {tp_size} does not divide the model's {count} {what}:"
-                    " choose a degree that does"
-                )
-            return count // tp_size
-
-        d, e = spec.delta, spec.experts
+        distinct_layers = dict.fromkeys(spec.layers)
+        # If several counts do not divide, the refusal names the heads, which users know best.
+        for layer in distinct_layers:
+            if isinstance(layer.mixer, Attention):
+                layer.mixer.sharded(self.tp_size)
+        vocab = per_rank(spec.vocab, self.tp_size, "tokens")
+        sharded = {layer: layer.sharded(self.tp_size) for layer in distinct_layers}
         local = replace(
             spec,
-            heads=share(spec.heads, "query heads"),
-            kv_heads=1 if tp_size % spec.kv_heads == 0 else share(spec.kv_heads, "KV heads"),
-            vocab=share(spec.vocab, "tokens"),
-            mlp_width=share(spec.mlp_width, "MLP units"),
-            experts=e and replace(e, width=share(e.width, "units in an expert")),
-            delta=d
-            and replace(
-                d,
-                key_heads=share(d.key_heads, "recurrent key heads"),
-                value_heads=share(d.value_heads, "recurrent value heads"),
-            ),
+            vocab=vocab,
+            layers=tuple(sharded[layer] for layer in spec.layers),
+            mtp_head=spec.mtp_head and spec.mtp_head.sharded(self.tp_size),
         )
-        if packed := spec.quantization:
-            whole, parts = (packed.packings(one.tensor_shapes()) for one in (spec, local))
-            if cut := sorted(whole.keys() - parts.keys()):
-                raise StartupError(
-                    f"--tensor-parallel {tp_size} would cut the quantised groups of {cut[0]}:"
-                    " choose a lower degree"
-                )
+        broken = spec.packings.keys() - local.packings.keys()
+        if broken:
+            raise StartupError(
+                f"--tensor-parallel {self.tp_size} would cut the quantised groups of {min(broken)}:"
+                " choose a lower degree"
+            )
         return local
 
     def part(self, name: str, array: Any, rank: int, concatenate: Concatenate) -> Any:
-        """A rank's part of a weight, its scales or biases, or an exported state."""
-        axis, how = _rule(name)
-        if self.tp_size == 1 or not how:
+        """A rank's part of an export or a weight. Scales and biases go by their weight's name."""
+        if self.tp_size == 1:
             return array
-        if how == "once":
-            return array * int(rank == 0)
-        shares = self._shares(how)
-        ends, rank = self._ends(how, array.shape[axis]), rank * shares // self.tp_size
-        parts = [
-            _cut(array, axis, start + (size := (end - start) // shares) * rank, size)
-            for start, end in zip([0, *ends], ends, strict=False)
-        ]
-        return parts[0] if len(parts) == 1 else concatenate(parts, axis)
+        weight = self.spec.weights.get(name)
+        if weight and weight.first_rank_only and rank != 0:
+            return array * 0
+        split = self._split_of(name)
+        if not split:
+            return array
+        count = self._distinct_parts(split)
+        index = rank * count // self.tp_size
+        pieces = []
+        for section in _sections(split, array):
+            size = len(section) // count
+            pieces.append(_slice(array, split.axis, section[index * size : (index + 1) * size]))
+        return pieces[0] if len(pieces) == 1 else concatenate(pieces, split.axis)
 
     def whole(self, name: str, parts: Sequence[Any], concatenate: Concatenate) -> Any:
-        """An exported state, from every rank's part of it."""
-        axis, how = _rule(name)
-        if self.tp_size == 1 or not how:
+        """An export, from every rank's part of it."""
+        split = self._split_of(name)
+        if self.tp_size == 1 or not split:
             return parts[0]
-        ends = self._ends(how, parts[0].shape[axis])
-        sections = [
-            _cut(part, axis, start, end - start)
-            for start, end in zip([0, *ends], ends, strict=False)
-            for part in parts[:: self.tp_size // self._shares(how)]
+        copies = self.tp_size // self._distinct_parts(split)
+        pieces = [
+            _slice(part, split.axis, section)
+            for section in _sections(split, parts[0])
+            for part in parts[::copies]
         ]
-        return concatenate(sections, axis)
+        return concatenate(pieces, split.axis)
 
-    def _shares(self, how: str) -> int:
-        """With more ranks than KV heads, neighbours hold copies of one."""
-        return min(self.tp_size, self.spec.kv_heads) if how == "kv heads" else self.tp_size
+    def _split_of(self, name: str) -> Split | None:
+        if name in self.spec.weights:
+            return self.spec.weights[name].split
+        state = self.spec.exports[name].state
+        if not state.split:
+            return None
+        # An export has more axes in front than its states, so the axis is counted from the end.
+        axes = len(state.shape)
+        return replace(state.split, axis=state.split.axis % axes - axes)
 
-    def _ends(self, how: str, size: int) -> list[int]:
-        """Of the sections that are each dealt to all ranks."""
-        if how != "q, k and v" or not (d := self.spec.delta):
-            return [size]
-        keys = d.key_heads * d.key_dim * size // d.conv_width
-        return list(accumulate([keys, keys, size - 2 * keys]))
-
-
-def _rule(name: str) -> tuple[int, str]:
-    return next(((axis, how) for pattern, axis, how in _RULES if re.search(pattern, name)), (0, ""))
+    def _distinct_parts(self, split: Split) -> int:
+        return min(self.tp_size, split.most_parts or self.tp_size)
 
 
-def _cut(array: Any, axis: int, start: int, size: int) -> Any:
-    return array[(slice(None),) * (axis % array.ndim) + (slice(start, start + size),)]
+def _sections(split: Split, array: Any) -> list[range]:
+    sections = []
+    start = 0
+    for relative_size in split.sections:
+        size = array.shape[split.axis] * relative_size // sum(split.sections)
+        sections.append(range(start, start + size))
+        start += size
+    return sections
+
+
+def _slice(array: Any, axis: int, indices: range) -> Any:
+    index = [slice(None)] * array.ndim
+    index[axis] = slice(indices.start, indices.stop)
+    return array[tuple(index)]

@@ -1,0 +1,84 @@
+"""From a `config.json` to a `ModelSpec`. Each family is one file, and one row here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from ...errors import ArchitectureError, StartupError
+from ..layers import Norm
+from ..quantization import FormatError, Quantization
+from ..spec import Generic, ModelSpec
+from . import llama, mistral, qwen2, qwen3, qwen3_5
+from .parts import Config
+
+
+@dataclass(frozen=True)
+class Family:
+    """`read` raises `ArchitectureError` for an option that the layers cannot express."""
+
+    read: Callable[[Config], ModelSpec]
+    # Whether weights in a format that is not in the table go to mlx-lm, or are refused.
+    other_formats_are_generic: bool = False
+
+
+FAMILIES = {  # by `model_type`
+    "llama": Family(llama.read),
+    "mistral": Family(mistral.read),
+    "qwen2": Family(qwen2.read),
+    "qwen3": Family(qwen3.read),
+    "qwen3_moe": Family(qwen3.read_moe),
+    "qwen3_5": Family(qwen3_5.read),
+    "qwen3_5_text": Family(qwen3_5.read),
+    "qwen3_5_moe": Family(qwen3_5.read_moe),
+    "qwen3_5_moe_text": Family(qwen3_5.read_moe),
+}
+
+_CONTEXT_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "n_ctx",
+    "max_seq_len",
+    "seq_length",
+    "max_context_length",
+    "max_sequence_length",
+    "model_max_length",
+)
+_ASSUMED_CONTEXT = 2**17  # a state-space model states no limit
+
+
+def read_config(config: Config) -> ModelSpec:
+    """A model that no family reads is generic, and its spec says why."""
+    try:
+        text_config = {**config, **config.get("text_config", {})}
+        try:
+            return _read_family(config.get("model_type"), text_config)
+        except ArchitectureError as error:
+            return _generic(text_config, refusal=str(error))
+    except KeyError as error:
+        raise StartupError(f"config.json lacks {error}: get the model again") from error
+    except (TypeError, ValueError, ArithmeticError) as error:
+        raise StartupError(f"config.json has a bad value ({error}): correct it") from error
+
+
+def _read_family(model_type: object, config: Config) -> ModelSpec:
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise ArchitectureError(f"the architecture {model_type!r} is not supported")
+    family = FAMILIES[model_type]
+    try:
+        quantization = Quantization.from_config(config)
+    except FormatError as error:
+        if family.other_formats_are_generic:
+            raise ArchitectureError(error.refusal) from error
+        raise
+    return replace(family.read(config), quantization=quantization)
+
+
+def _generic(config: Config, refusal: str) -> ModelSpec:
+    stated = [config[key] for key in _CONTEXT_KEYS if config.get(key)]
+    return ModelSpec(
+        vocab=0,
+        width=0,
+        max_positions=int(stated[0]) if stated else _ASSUMED_CONTEXT,
+        layers=(),
+        norm=Norm(name="norm", size=0, eps=0.0),
+        generic=Generic(refusal),
+    )

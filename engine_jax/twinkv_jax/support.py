@@ -1,0 +1,28 @@
+"""What this engine can run. Start-up and `twinkv doctor` read it."""
+
+from twinkv_common.model.formats import AFFINE
+from twinkv_common.model.support import Feature, Kind, Support
+
+SUPPORT = Support(
+    kinds=frozenset(
+        {
+            Kind.ATTENTION,
+            Kind.SLIDING_ATTENTION,
+            Kind.GATED_DELTA,
+            Kind.MLP,
+            Kind.EXPERTS,
+            Kind.MTP_HEAD,
+        }
+    ),
+    formats=frozenset({AFFINE}),
+    features=frozenset(
+        {
+            Feature.DRAFTS,
+            Feature.SLIDE,
+            Feature.DISK_CACHE,
+            Feature.TENSOR_PARALLEL,
+            Feature.BATCHING,
+            Feature.LOOKAHEAD,
+        }
+    ),
+)
