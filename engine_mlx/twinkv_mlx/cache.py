@@ -31,7 +31,7 @@ class KvBuffer:
             new = mx.zeros((1, heads, self.room, dim), old.dtype)
             if self.length:
                 new[:, :, : self.length] = old[:, :, : self.length]
-            mx.eval(new)  # one at a time, so that two whole caches never stand side by side
+                mx.eval(new)  # one at a time, so that two whole caches never stand side by side
             self.arrays[n] = new
         self.borrowed = False
 

@@ -6,12 +6,29 @@ from twinkv_common.model.sizing import Device
 
 
 def find_device(host_free_bytes: int) -> Device:
+    """Either device is asynchronous, since MLX computes on a thread of its own on the CPU."""
     if not mx.metal.is_available():
-        return Device("cpu", "the CPU", host_free_bytes)
-    # macOS pages other programs out on demand, so the limit is what Metal lets us wire.
+        return Device("cpu", "the CPU", host_free_bytes, asynchronous=True)
+    # macOS pages other programs out on demand, so the limit is what Metal lets a process wire.
     info = mx.device_info()
-    return Device("metal", str(info["device_name"]), int(info["max_recommended_working_set_size"]))
+    working_set = int(info["max_recommended_working_set_size"])
+    return Device("metal", str(info["device_name"]), working_set, asynchronous=True)
 
 
 def peak_bytes() -> int:
     return mx.get_peak_memory()
+
+
+def enqueue(*trees: object) -> None:
+    """Start to compute these arrays, and do not wait for them.
+
+    MLX refers to each of them until it has computed the last, and it copies an array that is
+    referred to before it writes to it. So a KV buffer that the next step writes must not be here.
+    """
+    mx.async_eval(*trees)  # type: ignore[no-untyped-call]
+
+
+def return_memory() -> None:
+    """Give back to the system all that has been freed, once the queued work has let go of it."""
+    mx.synchronize()
+    mx.clear_cache()

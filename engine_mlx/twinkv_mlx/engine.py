@@ -1,33 +1,27 @@
 """The `Engine` protocol over one contiguous cache per conversation."""
 
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import accumulate, count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
-from twinkv_common.engine import (
-    Arrays,
-    Blocking,
-    CacheFullError,
-    Engine,
-    Row,
-    Sample,
-    Sampling,
-    run_step,
-)
+from twinkv_common.engine import Arrays, CacheFullError, Masks, Row, Sample, Sampling
 from twinkv_common.model.sharding import Sharding
 from twinkv_common.model.sizing import ROOM_STEP, Limits, round_up
 from twinkv_common.model.spec import ModelSpec
 
 from . import transfer
 from .cache import KvBuffer, Recurrent, empty_arrays, empty_recurrent
+from .device import enqueue, return_memory
 from .model import Forward, Segment
-from .sampling import Sampler, finish
+from .sampling import Sampler
+from .step import Step, build_kernels, sample_count, token_count
 from .weights import load_model
 
 
@@ -38,13 +32,7 @@ class _Lane:
     sampler: Sampler
 
 
-class _Step(NamedTuple):
-    segments: list[Segment]
-    hidden: mx.array
-    logits: mx.array
-
-
-class MlxEngine(Blocking):
+class MlxEngine:
     def __init__(self, files: list[Path], spec: ModelSpec, limits: Limits) -> None:
         self._sharding = Sharding(spec, limits.tp_size)
         self._vocab, spec = spec.vocab, self._sharding.local
@@ -67,8 +55,15 @@ class MlxEngine(Blocking):
         self._lanes: dict[int, _Lane] = {}
         self._tentative: dict[int, tuple[Segment, mx.array]] = {}  # with its hidden vectors
         self._unsettled: set[int] = set()
-        self._ahead: tuple[object, _Step] | None = None  # a step begun early, and its inputs
+        self._next_states: dict[int, list[Recurrent]] = {}
+        self._unread: deque[Step] = deque()
+        self._last_step: Step | None = None
         mx.clear_cache()
+
+    def close(self) -> None:
+        vars(self).pop("_forward", None)
+        self.reset()
+        return_memory()
 
     def warm_up(self) -> None:
         build_kernels(self)
@@ -96,7 +91,7 @@ class MlxEngine(Blocking):
 
     def trim(self, sequence: int, length: int) -> None:
         kv = self._sequences[sequence]
-        kv.length, self._ahead = length, None
+        kv.length = length
         # Shrinking costs a copy, so it waits until it gives back more than a step of growth.
         if kv.room > self._room_for(self._room_for(length) + 1):
             kv.room = self._room_for(length)
@@ -113,7 +108,6 @@ class MlxEngine(Blocking):
             del self._checkpoints[handle]
         else:
             del self._sequences[handle]
-            self._ahead = None
             self._unsettled.discard(handle)
 
     def start(
@@ -125,7 +119,6 @@ class MlxEngine(Blocking):
         prompt: Sequence[int],
         reply: Sequence[int],
     ) -> None:
-        self._ahead = None
         if checkpoint is None:
             recurrent = empty_recurrent(self._spec, self._dtype)
         else:
@@ -134,42 +127,28 @@ class MlxEngine(Blocking):
             sequence, recurrent, Sampler(settings, self._vocab, prompt, reply)
         )
 
-    def step(self, rows: Sequence[Row]) -> list[list[Sample]]:
+    def launch(self, rows: Sequence[Row]) -> None:
         self._settle()
-        ahead, self._ahead = self._ahead, None
-        if ahead and ahead[0] == _inputs(rows):
-            step = ahead[1]
+        if rows[0].chained:
+            assert self._last_step
+            tokens = self._last_step.chained_tokens(rows)[None]
         else:
-            step = self._launch(rows, mx.array([[token for row in rows for token in row.tokens]]))
-        for row, segment in zip(rows, step.segments, strict=True):
-            if row.drafted:
-                self._tentative[row.lane] = segment, step.hidden
-            else:
-                self._advance(row.lane, segment, step.hidden, len(row.tokens))
-        if all(row.again for row in rows):
-            return self._sample_and_go_on(rows, step.logits)
-        samples = self._sample(rows, step.logits)
-        mx.eval(
-            [
-                (s.kv.arrays, self._lanes[r.lane].recurrent)
-                for r, s in zip(rows, step.segments, strict=True)
-            ]
-        )
-        if any(len(row.tokens) - row.drafted > 1 for row in rows):
-            mx.clear_cache()  # each chunk of a prefill leaves temporaries of a new size
-        return samples
+            tokens = mx.array([[token for row in rows for token in row.tokens]])
+        self._last_step = Step(rows, *self._build(rows, tokens))
+        self._unread.append(self._last_step)
 
-    def _launch(self, rows: Sequence[Row], tokens: mx.array) -> _Step:
-        """Start a forward pass. It writes KV past each sequence's end, and changes nothing else."""
+    def _build(
+        self, rows: Sequence[Row], tokens: mx.array
+    ) -> tuple[mx.array | None, list[mx.array]]:
         segments, places, end = [], list[int](), 0
         for row in rows:
             lane = self._lanes[row.lane]
             kv = self._sequences[lane.sequence]
-            if kv.length + len(row.tokens) > kv.room:
+            if kv.length + token_count(row) > kv.room:
                 raise ValueError(f"lane {row.lane} ran past its reserved room")
-            span = slice(end, end := end + len(row.tokens))
+            span = slice(end, end := end + token_count(row))
             segments.append(Segment(span, kv, list(lane.recurrent), [] if row.drafted else None))
-            places += range(end - 1 - row.drafted, end) if row.sample else ()
+            places += range(end - sample_count(row), end)
         hidden = self._forward.hidden(tokens, segments)
         if self._spec.mtp:
             before = [
@@ -178,31 +157,40 @@ class MlxEngine(Blocking):
                 for part in (s.recurrent[-1].matrix, hidden[:, s.tokens][:, :-1])
             ]
             self._forward.head(tokens, mx.concatenate(before, axis=1), segments)  # for its KV
-        logits = self._forward.logits(hidden[0, mx.array(places)]) if places else mx.zeros(0)
-        states = [(s.kv.arrays, None if s.inputs else s.recurrent) for s in segments]
-        mx.async_eval(logits, states)  # type: ignore[no-untyped-call]
-        return _Step(segments, hidden, logits)
+        logits = self._forward.logits(hidden[0, mx.array(places)]) if places else None
+        outputs: list[mx.array] = []
+        for row, segment in zip(rows, segments, strict=True):
+            if row.drafted:
+                self._tentative[row.lane] = segment, hidden
+            else:
+                state = self._state_after(row.lane, segment, hidden, token_count(row))
+                self._next_states[row.lane] = state
+                outputs += [array for layer in state for array in layer]
+            if self._spec.mtp or logits is None:
+                outputs += [array[0, 0, 0, :2].sum() for array in segment.kv.arrays[-2:]]
+        return logits, outputs
 
-    def _sample_and_go_on(self, rows: Sequence[Row], logits: mx.array) -> list[list[Sample]]:
-        """Queue the next step before this one's tokens are read, so that the device never waits."""
-        drawn = [self._draw(row, logits[n], 0) for n, row in enumerate(rows)]
-        mx.async_eval(drawn)  # type: ignore[no-untyped-call]
-        following = self._launch(rows, mx.stack([arrays["token"] for arrays in drawn])[None])
-        samples = [[finish(arrays)] for arrays in drawn]
-        expected = [row._replace(tokens=[s.token]) for row, [s] in zip(rows, samples, strict=True)]
-        self._ahead = _inputs(expected), following
-        return samples
+    def sample(self, masks: Masks, dropped: Set[int]) -> None:
+        step = self._last_step
+        assert step
+        step.sample({row.lane: self._lanes[row.lane].sampler for row in step.rows}, masks, dropped)
+        for row in step.rows:
+            if row.drafted:
+                continue
+            state = self._next_states.pop(row.lane)
+            if row.lane not in dropped:
+                self._advance(row.lane, state, token_count(row), sample_count(row))
 
-    def _draw(self, row: Row, logits: mx.array, turn: int) -> dict[str, mx.array]:
-        return self._lanes[row.lane].sampler.draw(logits, row.masks[turn] if row.masks else None)
+    def result(self) -> dict[int, list[Sample]]:
+        return self._unread.popleft().result()
 
     def commit(self, kept: Mapping[int, int]) -> None:
         for lane, consumed in kept.items():
-            self._advance(lane, *self._tentative.pop(lane), consumed)
-        mx.eval([self._lanes[lane].recurrent for lane in kept])
+            state = self._state_after(lane, *self._tentative.pop(lane), consumed)
+            self._advance(lane, state, consumed, consumed)
+        enqueue([self._lanes[lane].recurrent for lane in kept])
 
     def draft(self, pending: Mapping[int, int]) -> dict[int, list[int]]:
-        self._ahead = None  # whose KV for the head this would overwrite
         self._settle()
         lanes = [self._lanes[lane] for lane in pending]
         tokens = mx.array([list(pending.values())])
@@ -234,24 +222,29 @@ class MlxEngine(Blocking):
         self._settle()
         return handle
 
-    def export(self, handle: int, tokens: range) -> Arrays:
-        if tokens:
-            own = transfer.export_kv(self._sequences[handle], tokens)
-        else:
-            own = transfer.export_checkpoint(self._checkpoints[handle], self._spec.mtp)
+    def export_kv(self, sequence: int, tokens: range) -> Arrays:
+        own = transfer.export_kv(self._sequences[sequence], tokens)
         return transfer.to_host(own, self._sharding)
 
-    def restore(self, lane: int, arrays: Arrays, tokens: range) -> None:
-        self._settle()
-        part, rank = self._sharding.part, self._rank or 0
-        arrays = {name: part(name, array, rank, np.concatenate) for name, array in arrays.items()}
-        if "kv" in arrays:
-            kv = self._sequences[self._lanes[lane].sequence]
-            transfer.restore_kv(kv, arrays["kv"][:, :, tokens.start : tokens.stop])
-        else:
-            self._lanes[lane].recurrent = transfer.restore_checkpoint(arrays, self._dtype)
+    def export_checkpoint(self, checkpoint: int) -> Arrays:
+        own = transfer.export_checkpoint(self._checkpoints[checkpoint], self._spec.mtp)
+        return transfer.to_host(own, self._sharding)
 
-    def _advance(self, number: int, segment: Segment, hidden: mx.array, consumed: int) -> None:
+    def restore_kv(self, lane: int, arrays: Arrays, tokens: range) -> None:
+        self._settle()
+        kv = self._sequences[self._lanes[lane].sequence]
+        transfer.restore_kv(kv, self._shard(arrays)["kv"][:, :, tokens.start : tokens.stop])
+
+    def restore_checkpoint(self, lane: int, arrays: Arrays) -> None:
+        self._lanes[lane].recurrent = transfer.restore_checkpoint(self._shard(arrays), self._dtype)
+
+    def _shard(self, arrays: Arrays) -> Arrays:
+        part, rank = self._sharding.part, self._rank or 0
+        return {name: part(name, array, rank, np.concatenate) for name, array in arrays.items()}
+
+    def _state_after(
+        self, number: int, segment: Segment, hidden: mx.array, consumed: int
+    ) -> list[Recurrent]:
         lane, state = self._lanes[number], segment.recurrent
         if segment.inputs and consumed < segment.tokens.stop - segment.tokens.start:
             state[: len(segment.inputs)] = self._forward.replay(
@@ -261,23 +254,15 @@ class MlxEngine(Blocking):
             state[-1] = state[-1]._replace(
                 matrix=hidden[:, mx.array([segment.tokens.start + consumed - 1])]
             )
-        lane.recurrent = state
-        segment.kv.length += consumed
+        return state
 
-    def _sample(self, rows: Sequence[Row], logits: mx.array) -> list[list[Sample]]:
-        """Draw in rounds, as each draw changes the penalties of the next."""
-        samples: list[list[Sample]] = [[] for _ in rows]
-        firsts = list(accumulate((row.sample + row.drafted for row in rows), initial=0))
-        going, turn = {n: row for n, row in enumerate(rows) if row.sample}, 0
-        while going:
-            drawn = [self._draw(row, logits[firsts[n] + turn], turn) for n, row in going.items()]
-            mx.eval(drawn)
-            for (n, row), arrays in zip(list(going.items()), drawn, strict=True):
-                samples[n].append(sample := finish(arrays))
-                if not row.agrees(turn, sample.token):
-                    del going[n]
-            turn += 1
-        return samples
+    def _advance(self, number: int, state: list[Recurrent], consumed: int, sampled: int) -> None:
+        lane = self._lanes[number]
+        lane.recurrent = state
+        self._sequences[lane.sequence].length += consumed
+        if sampled:
+            assert self._last_step
+            lane.sampler.advance(self._last_step.tokens_of(number, sampled))
 
     def used_bytes(self) -> int:
         tokens = sum(kv.room for kv in self._sequences.values())
@@ -299,17 +284,4 @@ class MlxEngine(Blocking):
             kv.settle()
             self.copied_tokens += kv.length
         if waiting:
-            self._ahead = None  # its KV was not copied
             mx.clear_cache()  # MLX would keep the old buffers, whose sizes do not come again
-
-
-def build_kernels(engine: Engine) -> None:
-    """Those of a prefill and of a decode step."""
-    engine.start(0, engine.open(None, 0, 3), None, Sampling(), [], [])
-    run_step(engine, [Row(0, [0, 0], True)])
-    run_step(engine, [Row(0, [0], True)])
-    engine.reset()
-
-
-def _inputs(rows: Sequence[Row]) -> object:
-    return [(row.lane, list(row.tokens), row.sample, row.drafted) for row in rows]

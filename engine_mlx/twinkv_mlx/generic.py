@@ -1,15 +1,16 @@
 """Any other text model that mlx-lm loads, through its own forward pass and its own caches.
 
-A plain `KVCache` can be cut anywhere, so those make up a sequence. Every other kind (a sliding
-window, a state-space layer) counts as recurrent state, and is copied whole into a checkpoint.
+A plain `KVCache` can be trimmed anywhere, so those caches make up a sequence. Every other kind,
+such as a sliding window or a state-space layer's, is copied whole into a checkpoint.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence, Set
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import mlx.core as mx
 from mlx.nn.layers.quantized import quantize
@@ -17,144 +18,102 @@ from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache, make_prompt_cache
 from mlx_lm.utils import _get_classes, load_model, maybe_set_recommended_wired_limit
 
-from twinkv_common.engine import Blocking, CacheFullError, Row, Sample, Sampling
+from twinkv_common.engine import CacheFullError, Masks, Row, Sample, Sampling
 from twinkv_common.errors import StartupError
 from twinkv_common.model.sizing import ROOM_STEP, Limits, round_up
 from twinkv_common.model.spec import ModelSpec
 
-from .engine import build_kernels
-from .sampling import Sampler, finish
+from .device import return_memory
+from .sampling import Sampler
+from .step import Step, build_kernels
 
-_TRIAL = 32  # tokens
-_SLACK = 512  # a sliding window also holds the last chunk
-
-
-def measure(folder: Path, spec: ModelSpec) -> ModelSpec:
-    """Sizes from the shapes of two short runs, which MLX knows without computing them."""
-    assert spec.generic
-    model, config = _load(folder, mx.float32, strict=False, get_model_classes=_without_weights)
-    cache, sizes = make_prompt_cache(model), []
-    for _ in range(2):
-        logits = model(mx.zeros((1, _TRIAL), mx.int32), cache=cache)
-        sizes.append([_nbytes(leaf) for leaf in _leaves(cache)])
-    per_token = state = 0
-    for leaf, before, after in zip(_leaves(cache), *sizes, strict=True):
-        if isinstance(leaf, KVCache | RotatingKVCache):
-            each = 0 if leaf.keys is None else after // leaf.keys.shape[2]
-            per_token += each * isinstance(leaf, KVCache)
-            state += each * (leaf.max_size + _SLACK) if isinstance(leaf, RotatingKVCache) else 0
-        else:  # what grows is held by the lane, and by two checkpoints
-            per_token += 3 * max(after - before, 0) // _TRIAL
-            state += max(after, 1)
-    bits = (config.get("quantization") or {}).get("bits")
-    parameters = sum(
-        value.size * (32 // (bits or 32) if value.dtype == mx.uint32 else 1)
-        for name, value in _arrays(model.parameters())
-        if not name.endswith((".scales", ".biases"))
-    )
-    sizes_known = replace(spec.generic, parameters=parameters, bits=bits or 0)
-    generic = replace(sizes_known, token_values=max(per_token // 4, 1), state_bytes=state)
-    return replace(spec, vocab=logits.shape[-1], generic=generic)
-
-
-def _without_weights(config: dict[str, Any]) -> tuple[type, type]:
-    """They may not have been downloaded, and some models cannot tidy an empty checkpoint."""
-    model, arguments = _get_classes(config)
-    return type("Unloaded", (model,), {"sanitize": lambda self, weights: {}}), arguments
-
-
-def _load(folder: Path, dtype: mx.Dtype, **options: Any) -> tuple[Any, dict[str, Any]]:
-    try:
-        model, config = load_model(folder, lazy=True, **options)
-    except Exception as error:  # each architecture checks its config in its own way
-        cause = " ".join(str(error).split())[:200]
-        raise StartupError(f"mlx-lm cannot load this model ({cause})") from error
-    may_cast = getattr(model, "cast_predicate", lambda _: True)
-
-    def cast(name: str, value: mx.array) -> mx.array:
-        wanted = mx.issubdtype(value.dtype, mx.floating) and (dtype == mx.float32 or may_cast(name))
-        return value.astype(dtype) if wanted else value
-
-    model.update(tree_map_with_path(cast, model.parameters()))
-    return model, config
+_TRIAL_TOKENS = 32
+_WINDOW_SLACK = 512  # mlx-lm's sliding window also holds the last chunk of a prefill.
 
 
 @dataclass
 class _Sequence:
     caches: list[KVCache]
-    room: int
+    capacity: int
 
 
-@dataclass
-class _Lane:
-    cache: list[Any]
+class _Checkpoint(NamedTuple):
+    caches: list[Any]
+    nbytes: int
+
+
+class _Lane(NamedTuple):
+    cache: list[Any]  # as the model takes it, with one entry for each layer
     sampler: Sampler
 
 
-class GenericEngine(Blocking):
+class GenericEngine:
+    """A `BasicEngine` over one of mlx-lm's models. Only the device thread may call it.
+
+    A forward pass changes mlx-lm's caches for good, so no row may be chained or drafted.
+    """
+
     def __init__(self, files: list[Path], spec: ModelSpec, limits: Limits) -> None:
-        self._spec, self._limits, self._handles = spec, limits, count()
+        self._spec = spec
+        self._limits = limits
+        self._handles = count()
         maybe_set_recommended_wired_limit()
         self._model, _ = _load(files[0].parent, getattr(mx, limits.dtype), strict=True)
-        if packed := spec.quantization:
-            chooses = getattr(self._model, "quant_predicate", None) or (lambda *_: True)
-            quantize(
-                self._model,
-                packed.usual.group,
-                packed.usual.bits,
-                class_predicate=lambda path, module: (
-                    hasattr(module, "to_quantized")
-                    and module.weight.shape[-1] % packed.usual.group == 0
-                    and chooses(path, module)
-                ),
-            )
-        for _, value in _arrays(self._model.parameters()):
-            mx.eval(value)
+        if spec.quantization:
+            _quantize(self._model, spec.quantization.usual.bits, spec.quantization.usual.group)
+        # One at a time, so that the stored and the converted weights are never both whole.
+        for weight in _arrays(self._model.parameters()).values():
+            mx.eval(weight)
         self.reset()
-
-    def reset(self) -> None:
-        self._sequences: dict[int, _Sequence] = {}
-        self._checkpoints: dict[int, tuple[list[Any], int]] = {}  # with their bytes
-        self._lanes: dict[int, _Lane] = {}
-        mx.clear_cache()
 
     def warm_up(self) -> None:
         build_kernels(self)
 
+    def reset(self) -> None:
+        self._sequences: dict[int, _Sequence] = {}
+        self._checkpoints: dict[int, _Checkpoint] = {}
+        self._lanes: dict[int, _Lane] = {}
+        self._unread: deque[Step] = deque()
+        mx.clear_cache()
+
+    def close(self) -> None:
+        self._model = None
+        self.reset()
+        return_memory()
+
     def open(self, source: int | None, length: int, capacity: int) -> int:
-        self._check_room(self._bytes_for(capacity))
+        self._check_budget(self._bytes_for(capacity))
         if source is None:
-            caches = _split(make_prompt_cache(self._model))[0]
+            caches = _kv_caches(make_prompt_cache(self._model))
         else:
-            caches = deepcopy(self._sequences[source].caches)  # MLX copies when one is written
-        self._sequences[handle := next(self._handles)] = _Sequence(caches, capacity)
-        self.trim(handle, length)
-        self._sequences[handle].room = capacity
+            caches = deepcopy(self._sequences[source].caches)  # MLX copies on the first write.
+        _trim(caches, length)
+        handle = next(self._handles)
+        self._sequences[handle] = _Sequence(caches, capacity)
         return handle
 
     def reserve(self, sequence: int, capacity: int) -> None:
         held = self._sequences[sequence]
-        self._check_room(self._bytes_for(capacity) - self._bytes_for(held.room))
-        held.room = max(held.room, capacity)
+        self._check_budget(self._bytes_for(capacity) - self._bytes_for(held.capacity))
+        held.capacity = max(held.capacity, capacity)
 
     def trim(self, sequence: int, length: int) -> None:
-        held, room = self._sequences[sequence], round_up(length, ROOM_STEP)
-        held.room = length
-        for cache in held.caches:
-            cache.offset = min(cache.offset, length)
-            if cache.keys is not None and cache.keys.shape[2] > room + ROOM_STEP:
-                kept = (part[:, :, :length] * 1 for part in (cache.keys, cache.values))
-                cache.keys, cache.values = kept
-                mx.eval(cache.keys, cache.values)
+        held = self._sequences[sequence]
+        held.capacity = length
+        _trim(held.caches, length)
 
     def checkpoint(self, lane: int) -> int:
-        state = deepcopy(_split(self._lanes[lane].cache)[1])
-        self._check_room(size := sum(map(_nbytes, state)))
-        self._checkpoints[handle := next(self._handles)] = state, size
+        caches = deepcopy(_state_caches(self._lanes[lane].cache))
+        nbytes = sum(map(_nbytes, caches))
+        self._check_budget(nbytes)
+        handle = next(self._handles)
+        self._checkpoints[handle] = _Checkpoint(caches, nbytes)
         return handle
 
     def release(self, handle: int) -> None:
-        if not self._checkpoints.pop(handle, None):
+        if handle in self._checkpoints:
+            del self._checkpoints[handle]
+        else:
             del self._sequences[handle]
 
     def start(
@@ -166,68 +125,197 @@ class GenericEngine(Blocking):
         prompt: Sequence[int],
         reply: Sequence[int],
     ) -> None:
-        cache = make_prompt_cache(self._model)
-        state = _split(cache)[1]
-        if checkpoint is not None:
-            state = deepcopy(self._checkpoints[checkpoint][0])
-        given = {True: iter(self._sequences[sequence].caches), False: iter(state)}
+        empty = make_prompt_cache(self._model)
+        if checkpoint is None:
+            states = _state_caches(empty)
+        else:
+            states = deepcopy(self._checkpoints[checkpoint].caches)
+        cache = _assemble(empty, iter(self._sequences[sequence].caches), iter(states))
+        self._lanes[lane] = _Lane(cache, Sampler(settings, self._spec.vocab, prompt, reply))
 
-        def fill(part: Any) -> Any:
-            if isinstance(part, CacheList):
-                return CacheList(*map(fill, part.caches))
-            return next(given[type(part) is KVCache])
-
-        sampler = Sampler(settings, self._spec.vocab, prompt, reply)
-        self._lanes[lane] = _Lane(list(map(fill, cache)), sampler)
-
-    def step(self, rows: Sequence[Row]) -> list[list[Sample]]:
-        drawn = []
+    def launch(self, rows: Sequence[Row]) -> None:
+        logits = []
+        outputs: list[mx.array] = []
         for row in rows:
-            lane, tokens = self._lanes[row.lane], list(row.tokens)
-            # The last token goes alone, so that the logits of the others are never computed.
-            for part in filter(None, (tokens[:-1], tokens[-1:]) if row.sample else [tokens]):
-                logits = self._model(mx.array([part]), cache=lane.cache)
-            mask = row.masks[0] if row.masks else None
-            drawn.append(
-                [lane.sampler.draw(logits[0, -1].astype(mx.float32), mask)] if row.sample else []
-            )
-        leaves = [leaf for row in rows for leaf in _leaves(self._lanes[row.lane].cache)]
-        mx.eval(drawn, [value for leaf in leaves for _, value in _arrays(vars(leaf))])
-        if any(len(row.tokens) > 1 for row in rows):
-            mx.clear_cache()
-        return [list(map(finish, own)) for own in drawn]
+            cache = self._lanes[row.lane].cache
+            if row.sample:
+                # The last token goes alone, so that the logits of the others are never computed.
+                if len(row.tokens) > 1:
+                    self._forward(row.tokens[:-1], cache)
+                logits.append(self._forward(row.tokens[-1:], cache)[0, -1].astype(mx.float32))
+            else:
+                self._forward(row.tokens, cache)
+            for leaf in _leaves(cache):
+                outputs += _arrays(vars(leaf)).values()
+        self._unread.append(Step(rows, mx.stack(logits) if logits else None, outputs))
+
+    def sample(self, masks: Masks, dropped: Set[int]) -> None:
+        step = self._unread[-1]
+        samplers = {row.lane: self._lanes[row.lane].sampler for row in step.rows}
+        step.sample(samplers, masks, dropped)
+        for row in step.rows:
+            if row.sample:
+                samplers[row.lane].advance(step.tokens_of(row.lane, 1))
+
+    def result(self) -> dict[int, list[Sample]]:
+        return self._unread.popleft().result()
 
     def used_bytes(self) -> int:
-        sequences = sum(self._bytes_for(held.room) for held in self._sequences.values())
-        return sequences + sum(size for _, size in self._checkpoints.values())
+        sequences = sum(self._bytes_for(held.capacity) for held in self._sequences.values())
+        return sequences + sum(saved.nbytes for saved in self._checkpoints.values())
 
-    def _lacking(self, *arguments: Any) -> NoReturn:
+    def _lacking(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise NotImplementedError("start-up turns off the features that call this")
 
-    commit = draft = slide = export = restore = _lacking
+    commit = draft = slide = _lacking
+    export_kv = export_checkpoint = restore_kv = restore_checkpoint = _lacking
+
+    def _forward(self, tokens: Sequence[int], cache: list[Any]) -> mx.array:
+        logits: mx.array = self._model(mx.array([list(tokens)]), cache=cache)
+        return logits
 
     def _bytes_for(self, tokens: int) -> int:
         return round_up(tokens, ROOM_STEP) * self._spec.token_bytes(self._limits.itemsize)
 
-    def _check_room(self, more: int) -> None:
-        if self.used_bytes() + more > self._limits.cache_bytes:
+    def _check_budget(self, more_bytes: int) -> None:
+        if self.used_bytes() + more_bytes > self._limits.cache_bytes:
             raise CacheFullError
+
+
+def measure(folder: Path, spec: ModelSpec) -> ModelSpec:
+    """The spec with its sizes, from two short runs. MLX knows their shapes without computing."""
+    assert spec.generic
+    model, config = _load(folder, mx.float32, strict=False, get_model_classes=_without_weights)
+    cache = make_prompt_cache(model)
+    trial = mx.zeros((1, _TRIAL_TOKENS), mx.int32)
+    model(trial, cache=cache)
+    first_sizes = [_nbytes(leaf) for leaf in _leaves(cache)]
+    logits = model(trial, cache=cache)
+    token_bytes = 0
+    state_bytes = 0
+    for leaf, first_size in zip(_leaves(cache), first_sizes, strict=True):
+        if isinstance(leaf, KVCache):
+            token_bytes += _slot_bytes(leaf)
+        elif isinstance(leaf, RotatingKVCache):
+            state_bytes += _slot_bytes(leaf) * (leaf.max_size + _WINDOW_SLACK)
+        else:
+            # What grows in any other cache is held three times: by the lane and two checkpoints.
+            token_bytes += 3 * max(_nbytes(leaf) - first_size, 0) // _TRIAL_TOKENS
+            state_bytes += max(_nbytes(leaf), 1)
+    bits = (config.get("quantization") or {}).get("bits") or 0
+    generic = replace(
+        spec.generic,
+        parameters=_count_parameters(model, bits),
+        bits=bits,
+        token_values=max(token_bytes // mx.float32.size, 1),
+        state_bytes=state_bytes,
+    )
+    return replace(spec, vocab=logits.shape[-1], generic=generic)
+
+
+def _slot_bytes(cache: KVCache | RotatingKVCache) -> int:
+    """The bytes of one token's keys and values."""
+    if cache.keys is None:
+        return 0
+    return int(_nbytes(cache) // cache.keys.shape[2])
+
+
+def _count_parameters(model: Any, bits: int) -> int:
+    total = 0
+    for name, weight in _arrays(model.parameters()).items():
+        if name.endswith((".scales", ".biases")):
+            continue
+        if bits and weight.dtype == mx.uint32:
+            total += weight.size * (32 // bits)
+        else:
+            total += weight.size
+    return total
+
+
+def _without_weights(config: dict[str, Any]) -> tuple[type, type]:
+    """mlx-lm's classes for a model whose weights may not have been downloaded yet."""
+    model_class, arguments_class = _get_classes(config)
+    # Some models' `sanitize` fails when it is given no weights.
+    unloaded = type("Unloaded", (model_class,), {"sanitize": lambda self, weights: {}})
+    return unloaded, arguments_class
+
+
+def _load(folder: Path, dtype: mx.Dtype, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """The model, with weights that have not been read yet, and its config."""
+    try:
+        model, config = load_model(folder, lazy=True, **options)
+    except Exception as error:  # Each architecture checks its config in its own way.
+        cause = " ".join(str(error).split())[:200]
+        raise StartupError(f"mlx-lm cannot load this model ({cause})") from error
+    may_narrow = getattr(model, "cast_predicate", lambda name: True)
+
+    def cast(name: str, weight: mx.array) -> mx.array:
+        if mx.issubdtype(weight.dtype, mx.floating) and (dtype == mx.float32 or may_narrow(name)):
+            return weight.astype(dtype)
+        return weight
+
+    model.update(tree_map_with_path(cast, model.parameters()))
+    return model, config
+
+
+def _quantize(model: Any, bits: int, group_size: int) -> None:
+    """Pack the modules that a conversion by mlx-lm would pack."""
+    model_predicate = getattr(model, "quant_predicate", None)
+
+    def packing_of(path: str, module: Any) -> Any:
+        if not hasattr(module, "to_quantized") or module.weight.shape[-1] % group_size:
+            return False
+        if model_predicate:
+            return model_predicate(path, module)
+        return True
+
+    quantize(model, group_size, bits, class_predicate=packing_of)
+
+
+def _trim(caches: list[KVCache], length: int) -> None:
+    for cache in caches:
+        cache.offset = min(cache.offset, length)
+        # Shrinking costs a copy, so it waits until it gives back more than a step of growth.
+        if cache.keys is not None and cache.keys.shape[2] > round_up(length, ROOM_STEP) + ROOM_STEP:
+            # The product makes the copy. A slice alone would keep the whole buffer alive.
+            cache.keys = cache.keys[:, :, :length] * 1
+            cache.values = cache.values[:, :, :length] * 1
+            mx.eval(cache.keys, cache.values)
 
 
 def _leaves(cache: Sequence[Any]) -> Iterator[Any]:
     for part in cache:
-        yield from _leaves(part.caches) if isinstance(part, CacheList) else [part]
+        if isinstance(part, CacheList):
+            yield from _leaves(part.caches)
+        else:
+            yield part
 
 
-def _split(cache: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    leaves = list(_leaves(cache))
-    return [c for c in leaves if type(c) is KVCache], [c for c in leaves if type(c) is not KVCache]
+def _kv_caches(cache: Sequence[Any]) -> list[KVCache]:
+    return [leaf for leaf in _leaves(cache) if type(leaf) is KVCache]
 
 
-def _arrays(tree: Any) -> list[tuple[str, mx.array]]:
+def _state_caches(cache: Sequence[Any]) -> list[Any]:
+    return [leaf for leaf in _leaves(cache) if type(leaf) is not KVCache]
+
+
+def _assemble(template: Sequence[Any], kv: Iterator[KVCache], states: Iterator[Any]) -> list[Any]:
+    """A cache shaped like the template, from what `_kv_caches` and `_state_caches` took apart."""
+    cache = []
+    for part in template:
+        if isinstance(part, CacheList):
+            cache.append(CacheList(*_assemble(part.caches, kv, states)))
+        elif type(part) is KVCache:
+            cache.append(next(kv))
+        else:
+            cache.append(next(states))
+    return cache
+
+
+def _arrays(tree: Any) -> dict[str, mx.array]:
     flat: Any = tree_flatten(tree)
-    return [(name, value) for name, value in flat if isinstance(value, mx.array)]
+    return {name: value for name, value in flat if isinstance(value, mx.array)}
 
 
-def _nbytes(leaf: Any) -> int:
-    return sum(value.nbytes for _, value in _arrays(vars(leaf)))
+def _nbytes(cache: Any) -> int:
+    return sum(array.nbytes for array in _arrays(vars(cache)).values())

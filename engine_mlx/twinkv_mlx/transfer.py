@@ -7,6 +7,7 @@ from twinkv_common.engine import Arrays
 from twinkv_common.model.sharding import Sharding
 
 from .cache import KvBuffer, Recurrent
+from .device import enqueue
 
 
 def export_kv(kv: KvBuffer, tokens: range) -> dict[str, mx.array]:
@@ -17,7 +18,7 @@ def export_kv(kv: KvBuffer, tokens: range) -> dict[str, mx.array]:
 def restore_kv(kv: KvBuffer, given: np.ndarray) -> None:
     for layer, pair in enumerate(_to_device(given).swapaxes(2, 3)):
         kv.append(layer, pair[:1], pair[1:], kv.length)
-    mx.eval(kv.arrays)
+    enqueue(kv.arrays)
     kv.length += given.shape[2]
 
 
@@ -34,7 +35,7 @@ def restore_checkpoint(arrays: Arrays, dtype: mx.Dtype) -> list[Recurrent]:
     state = [Recurrent(*(_to_device(part[None]) for part in layer)) for layer in layers]
     if "hidden" in arrays:
         state.append(Recurrent(_to_device(arrays["hidden"][None, None]).astype(dtype), mx.zeros(0)))
-    mx.eval(state)
+    enqueue(state)
     return state
 
 

@@ -1,0 +1,94 @@
+"""A step on its way through the device, from `launch` to `result`. Both MLX engines use it."""
+
+from collections.abc import Mapping, Sequence, Set
+
+import mlx.core as mx
+
+from twinkv_common.engine import BasicEngine, Masks, Row, Sample, Sampling, run_step
+
+from .device import enqueue
+from .sampling import SampleBatch, Sampler, SampleRow
+
+
+def token_count(row: Row) -> int:
+    return 1 if row.chained else len(row.tokens)
+
+
+def sample_count(row: Row) -> int:
+    """How many of the row's last tokens need logits."""
+    return 1 + row.drafted if row.sample else 0
+
+
+class Step:
+    """A queued forward pass, and then its queued samples. Only the device thread uses it."""
+
+    def __init__(
+        self, rows: Sequence[Row], logits: mx.array | None, outputs: list[mx.array]
+    ) -> None:
+        """Queue the pass. `logits` has `sample_count` rows for each row, in order.
+
+        `outputs` is whatever else the pass must compute.
+        """
+        self.rows = rows
+        self._logits = logits
+        self._outputs = outputs
+        self._batch: SampleBatch | None = None
+        self._sampling_rows: list[Row] = []
+        self._first_sample: dict[int, int] = {}  # where each lane's samples start in the batch
+        enqueue(logits, outputs)
+
+    def sample(self, samplers: Mapping[int, Sampler], masks: Masks, dropped: Set[int]) -> None:
+        """Queue the sampling. It leaves the samplers as they are."""
+        logits = self._logits
+        self._logits = None
+        self._sampling_rows = [row for row in self.rows if row.sample and row.lane not in dropped]
+        if logits is None or not self._sampling_rows:
+            return
+        # A dropped row is sampled too and never read, which is cheaper than taking its logits out.
+        batch: list[SampleRow] = []
+        for row in self.rows:
+            self._first_sample[row.lane] = len(batch)
+            lane_masks = masks.get(row.lane)
+            for index in range(sample_count(row)):
+                mask = lane_masks[index] if lane_masks else None
+                batch.append(SampleRow(samplers[row.lane], mask, draft=row.tokens[1 : 1 + index]))
+        self._batch = SampleBatch(logits, batch)
+
+    def tokens_of(self, lane: int, count: int) -> mx.array:
+        """The lane's first samples, on the device."""
+        assert self._batch
+        first = self._first_sample[lane]
+        return self._batch.tokens[first : first + count]
+
+    def chained_tokens(self, rows: Sequence[Row]) -> mx.array:
+        """The token that each of these rows' lanes sampled in this step, on the device."""
+        assert self._batch
+        return self._batch.tokens[mx.array([self._first_sample[row.lane] for row in rows])]
+
+    def result(self) -> dict[int, list[Sample]]:
+        """Wait for this step alone, however much has been queued behind it."""
+        mx.eval(self._outputs)
+        self._outputs = []
+        if any(token_count(row) - row.drafted > 1 for row in self.rows):
+            mx.clear_cache()  # Each chunk of a prefill leaves temporaries of a new size.
+        if not self._batch:
+            return {}
+        samples = self._batch.read()
+        return {row.lane: self._accepted(row, samples) for row in self._sampling_rows}
+
+    def _accepted(self, row: Row, samples: list[Sample]) -> list[Sample]:
+        """The row's samples, up to and with the first that differs from its draft."""
+        first = self._first_sample[row.lane]
+        agreed = 0
+        while row.agrees(agreed, samples[first + agreed].token):
+            agreed += 1
+        return samples[first : first + agreed + 1]
+
+
+def build_kernels(engine: BasicEngine) -> None:
+    """Run a prefill and a decode step, since MLX builds each kernel on its first use."""
+    sequence = engine.open(None, 0, 3)
+    engine.start(0, sequence, None, Sampling(), prompt=[], reply=[])
+    run_step(engine, [Row(0, [0, 0], sample=True)])
+    run_step(engine, [Row(0, [0], sample=True)])
+    engine.reset()
