@@ -1,4 +1,4 @@
-"""The ledger's records on disk: a file for each, with what it adds to the one before."""
+"""The ledger's records on disk: a file for each, with what it adds to its parent."""
 
 import hashlib
 import json
@@ -10,95 +10,188 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
+from twinkv_common.engine import Arrays
 from twinkv_common.history.ledger import Record, Setting
 from twinkv_common.history.visible import Link
 
+from . import files
 from .folder import Folder
+
+_ANCESTORS_CHECKED_PER_TURN = 4
 
 
 class Records:
-    """The core's `RecordStore`. A record's name is its path within the folder."""
+    """The core's `RecordStore`. A record's name is its file's path within the folder.
+
+    Any thread may call `save`, whose work is done on the folder's writer thread. `load` reads
+    files, so it belongs on the thread pool.
+    """
 
     def __init__(self, folder: Folder) -> None:
-        self._folder, self._lock = folder, threading.Lock()
+        self._folder = folder
+        self._lock = threading.Lock()  # guards the next two
         self._names: WeakKeyDictionary[Record, str] = WeakKeyDictionary()
-        self._loaded: WeakValueDictionary[str, Record] = WeakValueDictionary()
+        self._by_name: WeakValueDictionary[str, Record] = WeakValueDictionary()
+        # For a saved record, the ancestor at which the next turn resumes the checks.
+        self._next_to_check: WeakKeyDictionary[Record, Record] = WeakKeyDictionary()
 
     def save(self, record: Record) -> None:
         self._folder.later(self._save, record)
 
     def load(self, key: bytes, space: str) -> list[Record]:
-        names = [f"{key.hex()}/{n}" for n in self._folder.names(key.hex()) if n[:7] == "record-"]
-        loaded = (self._load(n, space) for n in sorted(names) if n.endswith(".safetensors"))
-        return list(filter(None, loaded))
+        records = []
+        for file_name in sorted(self._folder.names(key.hex())):
+            if not files.is_record(file_name):
+                continue
+            record = self._load_with_ancestors(f"{key.hex()}/{file_name}", space)
+            if record:
+                records.append(record)
+        return records
 
     def _save(self, record: Record) -> None:
-        """Its ancestors are marked as used, or written again if they have been pruned."""
-        parent, now = None, time.time_ns()
-        for depth, one in enumerate(reversed(list(record.lineage()))):
-            with self._lock:
-                name = self._names.get(one)
-            if not name or not (self._folder.path / name).exists():
-                tokens, about = np.array(one.new_tokens, "<i4"), _describe(one, parent)
-                digest = hashlib.sha256(json.dumps(about).encode() + tokens.tobytes()).hexdigest()
-                name = name or f"{one.new_links[-1].key.hex()}/record-{digest[:32]}.safetensors"
-                self._folder.write_now(self._folder.path / name, {"tokens": tokens}, about)
-                self._remember(one, name)
-            self._folder.touch(self._folder.path / name, now - 100 * depth)
-            parent = name
+        if self._write_with_ancestors(record):
+            self._check_some_ancestors(record)
 
-    def _load(self, name: str | None, space: str) -> Record | None:
-        unknown, record = [], None
-        while name and not (record := self._loaded.get(name)):
-            if not (content := self._folder.read(self._folder.path / name)):
+    def _write_with_ancestors(self, record: Record) -> bool:
+        """Write what is missing from a record back to its nearest ancestor that has a file.
+
+        The quota prunes a record only after its descendants, so that ancestor's own are there too.
+        Returns False if the folder refuses a file.
+        """
+        missing = []
+        for ancestor in record.lineage():
+            if self._has_file(ancestor):
+                # Marked as used, it will not be pruned to make way for the files written next.
+                self._touch(ancestor)
+                break
+            missing.append(ancestor)
+        for absent in reversed(missing):
+            if not self._write(absent):
+                return False
+            self._touch(absent)
+        return True
+
+    def _check_some_ancestors(self, record: Record) -> None:
+        """Each turn checks the next few ancestors, and starts again when it has reached the first.
+
+        That mends the gaps which the quota's order cannot rule out: a damaged file is deleted, and
+        another process may prune a parent just as its child is written.
+        """
+        if record.parent is None:
+            return
+        ancestor = self._next_to_check.get(record.parent, record.parent)
+        for _ in range(_ANCESTORS_CHECKED_PER_TURN):
+            if not self._has_file(ancestor):
+                self._write_with_ancestors(ancestor)
+            if ancestor.parent is None:
+                return
+            ancestor = ancestor.parent
+        self._next_to_check[record] = ancestor
+
+    def _write(self, record: Record) -> bool:
+        """Write one record, whose parent has a name. Returns whether the folder took it."""
+        parent_name = self._name_of(record.parent) if record.parent else None
+        about = _record_to_json(record, parent_name)
+        tokens = np.array(record.new_tokens, "<i4")
+        # A record that is written again keeps the name by which its children know it.
+        name = self._name_of(record)
+        if name is None:
+            digest = hashlib.sha256(json.dumps(about).encode() + tokens.tobytes()).hexdigest()
+            name = f"{record.reply.key.hex()}/record-{digest[:32]}.safetensors"
+        path = self._folder.path / name
+        self._folder.write_now(path, {"tokens": tokens}, about)
+        if not path.exists():
+            return False
+        self._remember(record, name)
+        return True
+
+    def _load_with_ancestors(self, name: str, space: str) -> Record | None:
+        """None if the file of the record or of an ancestor is missing or damaged."""
+        unbuilt = []  # the files back to the nearest record that is in memory
+        record = None
+        next_name: str | None = name
+        while next_name:
+            with self._lock:
+                record = self._by_name.get(next_name)
+            if record:
+                break
+            content = self._folder.read(self._folder.path / next_name)
+            if content is None:
                 return None
-            unknown.append((name, *content))
-            name = content[1]["parent"]
-        for name, arrays, about in reversed(unknown):
-            ahead = None if about["next_cut"] is None else frozenset(about["next_cut"])
-            # A slid context comes back in its tenant's space, where it is computed exactly.
-            setting = Setting(space, frozenset(about["cut"]), ahead)
-            links, tokens = tuple(map(_link, about["links"])), array("i", arrays["tokens"].tolist())
-            self._remember(
-                record := Record(record, links, tokens, about["computed"], setting), name
-            )
+            arrays, about = content
+            unbuilt.append((next_name, arrays, about))
+            next_name = about["parent"]
+        for own_name, arrays, about in reversed(unbuilt):
+            record = _record_from_file(arrays, about, parent=record, space=space)
+            self._remember(record, own_name)
         return record
+
+    def _has_file(self, record: Record) -> bool:
+        name = self._name_of(record)
+        return name is not None and (self._folder.path / name).exists()
+
+    def _touch(self, record: Record) -> None:
+        name = self._name_of(record)
+        if name is not None:
+            self._folder.touch(self._folder.path / name, time.time_ns())
+
+    def _name_of(self, record: Record) -> str | None:
+        with self._lock:
+            return self._names.get(record)
 
     def _remember(self, record: Record, name: str) -> None:
         with self._lock:
             self._names[record] = name
-            self._loaded[name] = record
+            self._by_name[name] = record
 
 
-def _describe(record: Record, parent: str | None) -> dict[str, Any]:
-    ahead = record.setting.next_cut
+def _record_to_json(record: Record, parent_name: str | None) -> dict[str, Any]:
+    """This JSON is hashed into the file's name, so even the order of its keys is fixed."""
+    next_cut = record.setting.next_cut
     return {
-        "parent": parent,
+        "parent": parent_name,
         "computed": record.computed,
         "cut": sorted(record.setting.cut),
-        "next_cut": None if ahead is None else sorted(ahead),
-        "links": [
-            {
-                "key": link.key.hex(),
-                "index": link.index,
-                "is_reply": link.is_reply,
-                "asides": [digest.hex() for digest in link.droppable_digests],
-                "trailing": [digest.hex() for digest in link.trailing_digests],
-                "verbatim": link.verbatim and link.verbatim.hex(),
-                "echoes": sorted(link.echoes),
-            }
-            for link in record.new_links
-        ],
+        "next_cut": None if next_cut is None else sorted(next_cut),
+        "links": [_link_to_json(link) for link in record.new_links],
     }
 
 
-def _link(given: dict[str, Any]) -> Link:
+def _record_from_file(
+    arrays: Arrays, about: dict[str, Any], parent: Record | None, space: str
+) -> Record:
+    next_cut = None
+    if about["next_cut"] is not None:
+        next_cut = frozenset(about["next_cut"])
+    return Record(
+        parent=parent,
+        new_links=tuple(_link_from_json(link) for link in about["links"]),
+        new_tokens=array("i", arrays["tokens"].tolist()),
+        computed=about["computed"],
+        # A slid context comes back in its tenant's space, where it is computed exactly.
+        setting=Setting(space=space, cut=frozenset(about["cut"]), next_cut=next_cut),
+    )
+
+
+def _link_to_json(link: Link) -> dict[str, Any]:
+    return {
+        "key": link.key.hex(),
+        "index": link.index,
+        "is_reply": link.is_reply,
+        "asides": [digest.hex() for digest in link.droppable_digests],
+        "trailing": [digest.hex() for digest in link.trailing_digests],
+        "verbatim": link.verbatim.hex() if link.verbatim else None,
+        "echoes": sorted(link.echoes),
+    }
+
+
+def _link_from_json(stored: dict[str, Any]) -> Link:
     return Link(
-        bytes.fromhex(given["key"]),
-        given["index"],
-        given["is_reply"],
-        tuple(map(bytes.fromhex, given["asides"])),
-        tuple(map(bytes.fromhex, given["trailing"])),
-        given["verbatim"] and bytes.fromhex(given["verbatim"]),
-        frozenset(given["echoes"]),
+        key=bytes.fromhex(stored["key"]),
+        index=stored["index"],
+        is_reply=stored["is_reply"],
+        droppable_digests=tuple(map(bytes.fromhex, stored["asides"])),
+        trailing_digests=tuple(map(bytes.fromhex, stored["trailing"])),
+        verbatim=bytes.fromhex(stored["verbatim"]) if stored["verbatim"] else None,
+        echoes=frozenset(stored["echoes"]),
     )
