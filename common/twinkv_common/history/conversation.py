@@ -1,4 +1,4 @@
-"""What every wire API translates a request to."""
+"""The conversation that every wire API translates a request to."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,17 +16,25 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Message:
+    """One message. An assistant's is called a reply, and only it has reasoning and calls."""
+
     role: Role
     text: str
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
-    call_id: str = ""  # the call that it answers; on user text, one that is not there
-    signature: str = ""  # given out with a reply's reasoning, and echoed by some clients
-    origin: str = field(default="", compare=False)  # its name in the request, if not `messages[n]`
+    # The call that a tool message answers. A user message has one if it stands for a result whose
+    # call is not in the conversation.
+    call_id: str = ""
+    # The server gives a signature out with a reply's reasoning, and some clients echo it.
+    signature: str = ""
+    # What errors and reports call this message, where that is not `messages[n]`.
+    origin: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
 class Conversation:
+    """All of a request that decides its prompt. It never changes, so any thread may read it."""
+
     messages: tuple[Message, ...]
     tools: tuple[Mapping[str, Any], ...] = ()
     template_options: Mapping[str, Any] = field(default_factory=dict)

@@ -1,4 +1,9 @@
-"""The ledger: which tokens were really in the context after each reply."""
+"""The ledger: which tokens were really in the context after each reply.
+
+A record is found by the key of its reply's link. It *covers* a request if it holds every span and
+all the reasoning that the request has, in the same order. What it holds beyond that is *hidden*.
+A *place* is a position in the chain of links.
+"""
 
 import threading
 from array import array
@@ -9,63 +14,76 @@ from typing import NamedTuple, Protocol
 
 from .visible import Link
 
-_DEFAULT_BYTES = 256 << 20
+_DEFAULT_MAX_BYTES = 256 << 20
 _LINK_BYTES = 512  # a link's Python objects and index entries, roughly
-
-_Hidden = tuple[tuple[int, bytes], ...]  # (place in the chain, digest of an aside)
 
 
 class Setting(NamedTuple):
     """What a conversation hands on to its next turn, besides tokens."""
 
     space: str = ""  # as in `Prompt`
-    cut: frozenset[int] = frozenset()  # places in the chain that a shift has dropped
-    next_cut: frozenset[int] | None = None
+    cut: frozenset[int] = frozenset()  # the places that a context shift has dropped
+    next_cut: frozenset[int] | None = None  # the cut whose state is being prepared
     epoch: int = 0  # how many engine failures came before
 
 
 @dataclass(frozen=True, eq=False)
 class Record:
-    """A context after one reply. It stores only what it adds to the record that it continued."""
+    """A context after one reply. It stores only what it adds to the record that it continued.
+
+    It never changes, so any thread may read it.
+    """
 
     parent: "Record | None"
+    # After a parent, these start with the parent's reply again, with the spans that followed it.
     new_links: tuple[Link, ...]
     new_tokens: "array[int]"
-    computed: int  # how many of all its tokens the model consumed; a cut reply's last is not one
+    # How many of the context's tokens the model consumed. A truncated reply's last is not one.
+    computed: int
     setting: Setting
 
+    @property
+    def reply(self) -> Link:
+        return self.new_links[-1]
+
+    @property
+    def length(self) -> int:
+        """The number of tokens in the whole context."""
+        return sum(len(record.new_tokens) for record in self.lineage())
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes without its ancestors."""
+        return len(self.new_tokens) * self.new_tokens.itemsize + len(self.new_links) * _LINK_BYTES
+
     def lineage(self) -> Iterator["Record"]:
+        """This record, then its parent, and so on."""
         record: Record | None = self
         while record:
             yield record
             record = record.parent
 
     def links(self) -> list[Link]:
+        """The whole chain."""
         links: list[Link] = []
         for record in reversed(list(self.lineage())):
-            # The parent's reply stands again first, with the spans that came to trail it.
-            links[-1:] = record.new_links
+            if record.parent:
+                links.pop()  # `new_links` repeats it
+            links.extend(record.new_links)
         return links
 
     def tokens(self) -> list[int]:
+        """The whole context."""
         tokens = array("i")
         for record in reversed(list(self.lineage())):
             tokens += record.new_tokens
         return tokens.tolist()
 
-    @property
-    def length(self) -> int:
-        return sum(len(record.new_tokens) for record in self.lineage())
-
-    @property
-    def nbytes(self) -> int:
-        return len(self.new_tokens) * self.new_tokens.itemsize + len(self.new_links) * _LINK_BYTES
-
 
 class Lookup(NamedTuple):
     record: Record | None = None  # the longest one that covers the request
     reply: Link | None = None  # the request's link for that record's reply
-    hides_at: Link | None = None  # the request's first link at which the record holds more
+    hides_at: Link | None = None  # the request's first link at which the record hides something
     reason: str | None = None  # why no longer record was taken
 
 
@@ -75,35 +93,40 @@ class RecordStore(Protocol):
     def save(self, record: Record) -> None:
         """Must not wait for a disk."""
 
-    def load(self, key: bytes, space: str) -> list[Record]: ...
+    def load(self, key: bytes, space: str) -> list[Record]:
+        """The records whose reply has this key, with their ancestors, placed in `space`."""
 
 
 class Ledger:
-    """Records by key, least recently used out first. Safe to call from several threads."""
+    """The records, within a byte budget. The least recently used go first.
 
-    def __init__(self, max_bytes: int = _DEFAULT_BYTES, store: RecordStore | None = None) -> None:
-        self._max_bytes, self._store = max_bytes, store
-        self._lock = threading.Lock()
-        self._by_key: dict[bytes, list[Record]] = {}
-        self._by_age: OrderedDict[Record, None] = OrderedDict()
-        self._known: Counter[bytes] = Counter()  # every key on the way to a record
+    Several threads may call it at once. `find` may read the disk, so it belongs on the thread pool.
+    """
+
+    def __init__(
+        self, max_bytes: int = _DEFAULT_MAX_BYTES, store: RecordStore | None = None
+    ) -> None:
         self.nbytes = 0
+        self._max_bytes = max_bytes
+        self._store = store
+        self._lock = threading.Lock()
+        self._by_key: dict[bytes, list[Record]] = {}  # by their reply's key, oldest first
+        self._lru: OrderedDict[Record, None] = OrderedDict()
+        self._known_keys: Counter[bytes] = Counter()  # of every link of every record
 
     def find(self, links: Sequence[Link], space: str = "") -> Lookup:
-        for link in reversed(links):
-            if self._store and link.is_reply and link.key not in self._by_key:
-                for record in self._store.load(link.key, space):
-                    self._insert(record)
-            if link.key in self._by_key:
-                break
+        """The longest record that covers a request."""
+        self._load_longest(links, space)
         with self._lock:
-            reason = self._where_history_parts(links)
-            for end in range(len(links), 0, -1):
-                if records := self._by_key.get(links[end - 1].key):
-                    found = _choose(records, links[:end])
-                    if found.record:
-                        return found._replace(reason=reason)
-                    reason = found.reason
+            reason = self._explain_unknown_history(links)
+            for place in reversed(range(len(links))):
+                records = self._by_key.get(links[place].key)
+                if not records:
+                    continue
+                found = _choose(records, links[: place + 1])
+                if found.record:
+                    return found._replace(reason=reason)
+                reason = found.reason
             return Lookup(reason=reason)
 
     def add(
@@ -115,103 +138,149 @@ class Ledger:
         setting: Setting,
     ) -> None:
         """Record a context. `links` and `tokens` are whole, and start with those of `parent`."""
-        old_links = parent.links() if parent else []
-        old_tokens = parent.length if parent else 0
-        new_links = list(links[max(len(old_links) - 1, 0) :])
-        if old_links:
-            # The context holds the reply as it was sampled, whatever the request left of it.
-            new_links[0] = replace(old_links[-1], trailing_digests=new_links[0].trailing_digests)
+        if parent:
+            place = len(parent.links()) - 1
+            # The context holds the parent's reply as sampled, whatever the request left of it.
+            reply = replace(parent.reply, trailing_digests=links[place].trailing_digests)
+            links = [reply, *links[place + 1 :]]
+            tokens = tokens[parent.length :]
         record = Record(
-            parent, tuple(new_links), array("i", tokens[old_tokens:]), computed, setting
+            parent=parent,
+            new_links=tuple(links),
+            new_tokens=array("i", tokens),
+            computed=computed,
+            setting=setting,
         )
         self._insert(record)
         if self._store:
             self._store.save(record)
 
+    def _load_longest(self, links: Sequence[Link], space: str) -> None:
+        """Bring in the stored records of the latest reply that has any, unless memory has them."""
+        if not self._store:
+            return
+        for link in reversed(links):
+            if link.is_reply and link.key not in self._by_key:
+                for record in self._store.load(link.key, space):
+                    self._insert(record)
+            if link.key in self._by_key:
+                return
+
     def _insert(self, record: Record) -> None:
         with self._lock:
-            # Ancestors stay younger than their heirs, so dropping the oldest always frees it.
-            for ancestor in record.lineage():
-                self._touch(ancestor)
+            # An ancestor counts as used after its descendants. So the least recently used record
+            # is nobody's parent, and evicting it frees its memory.
+            for used in record.lineage():
+                if used not in self._lru:
+                    self._index(used)
+                self._lru.move_to_end(used)
             while self.nbytes > self._max_bytes:
-                self._drop(next(iter(self._by_age)))
+                self._evict(next(iter(self._lru)))
 
-    def _touch(self, record: Record) -> None:
-        if record not in self._by_age:
-            self._by_age[record] = None
-            self._by_key.setdefault(record.new_links[-1].key, []).append(record)
-            self._known.update(link.key for link in record.new_links)
-            self.nbytes += record.nbytes
-        self._by_age.move_to_end(record)
+    def _index(self, record: Record) -> None:
+        self._lru[record] = None
+        self._by_key.setdefault(record.reply.key, []).append(record)
+        self._known_keys.update(link.key for link in record.new_links)
+        self.nbytes += record.nbytes
 
-    def _drop(self, record: Record) -> None:
-        key = record.new_links[-1].key
-        del self._by_age[record]
-        self._by_key[key].remove(record)
-        if not self._by_key[key]:
-            del self._by_key[key]
+    def _evict(self, record: Record) -> None:
+        del self._lru[record]
+        same_key = self._by_key[record.reply.key]
+        same_key.remove(record)
+        if not same_key:
+            del self._by_key[record.reply.key]
         for link in record.new_links:
-            self._known[link.key] -= 1
-            if not self._known[link.key]:
-                del self._known[link.key]
+            self._known_keys[link.key] -= 1
+            if self._known_keys[link.key] == 0:
+                del self._known_keys[link.key]
         self.nbytes -= record.nbytes
 
-    def _where_history_parts(self, links: Sequence[Link]) -> str | None:
-        known = next((n for n, link in enumerate(links) if link.key not in self._known), len(links))
-        # With no reply past that point, the request only adds to what is known.
-        if not known or not any(link.is_reply for link in links[known:]):
-            return None
-        if links[known].index is None:
+    def _explain_unknown_history(self, links: Sequence[Link]) -> str | None:
+        """Names the first link that no record has, if the request's history goes on past it."""
+        place = 0
+        while place < len(links) and links[place].key in self._known_keys:
+            place += 1
+        if place == 0:
+            return None  # nothing is known of this tenant and conversation id
+        if not any(link.is_reply for link in links[place:]):
+            return None  # the request only adds a turn to what is known
+        if links[place].index is None:
             return "no history is on record under these tools and template options"
-        return f"{name(links[known])} is not on record: it has changed, or is new to this server"
+        return f"{name(links[place])} is not on record: it has changed, or is new to this server"
 
 
 def name(link: Link) -> str:
+    """What a report calls the link's message."""
     return link.origin or f"messages[{link.index or 0}]"
 
 
+class _Hidden(NamedTuple):
+    """A span or some reasoning that a record holds and the request does not."""
+
+    place: int
+    digest: bytes
+
+
+class _Comparison(NamedTuple):
+    hidden: tuple[_Hidden, ...] = ()
+    differs_at: int | None = None  # the first place where the record fails to cover the request
+
+
 def _choose(records: Sequence[Record], links: Sequence[Link]) -> Lookup:
-    """Pick, among the records of one key, the one that the request continues."""
-    covering: dict[_Hidden, Record] = {}  # the newest record for each set of hidden things
-    parts_at = 0
+    """Pick the record that the request continues, among those whose reply is its last link."""
+    covering: dict[tuple[_Hidden, ...], Record] = {}  # the newest record that hides these things
+    furthest_difference = 0
     for record in records:
-        compared = _compare(record.links(), links, record.setting.cut)
-        if isinstance(compared, int):
-            parts_at = max(parts_at, compared)
+        comparison = _compare(record, links)
+        if comparison.differs_at is None:
+            covering[comparison.hidden] = record
         else:
-            covering[compared] = record
+            furthest_difference = max(furthest_difference, comparison.differs_at)
     if not covering:
-        where = name(links[parts_at])
+        where = name(links[furthest_difference])
         return Lookup(reason=f"{where} has a span, reasoning or spacing that is new or changed")
-    if len(covering) > 1:
-        echoed = {h: r for h, r in covering.items() if links[-1].echoes & r.new_links[-1].echoes}
-        if len(echoed) == 1:
-            covering = echoed
-        elif () in covering:
-            covering = {(): covering[()]}
-        else:
-            where = name(links[min(hidden[0][0] for hidden in covering)])
-            return Lookup(reason=f"several records hide different things from {where} on")
-    [(hidden, record)] = covering.items()
-    return Lookup(record, links[-1], links[hidden[0][0]] if hidden else None)
+
+    reply = links[-1]
+    hidden = _disambiguate(covering, reply)
+    if hidden is None:
+        where = name(links[min(things[0].place for things in covering)])
+        return Lookup(reason=f"several records hide different things from {where} on")
+    hides_at = links[hidden[0].place] if hidden else None
+    return Lookup(record=covering[hidden], reply=reply, hides_at=hides_at)
 
 
-def _compare(held: Sequence[Link], sent: Sequence[Link], cut: frozenset[int]) -> _Hidden | int:
-    """What a record holds beyond the request, or the first place where it fails to cover it."""
-    hidden: list[tuple[int, bytes]] = []
-    for place, (old, new) in enumerate(zip(held, sent, strict=True)):
-        if place in cut:
+def _disambiguate(
+    covering: dict[tuple[_Hidden, ...], Record], reply: Link
+) -> tuple[_Hidden, ...] | None:
+    """The key of the record to take. None if any choice might show another conversation's text."""
+    if len(covering) == 1:
+        return next(iter(covering))
+    echoed = [hidden for hidden, record in covering.items() if reply.echoes & record.reply.echoes]
+    if len(echoed) == 1:
+        return echoed[0]
+    if () in covering:
+        return ()  # a record that hides nothing is always safe
+    return None
+
+
+def _compare(record: Record, links: Sequence[Link]) -> _Comparison:
+    """Compare a record with a request's links, which have the same keys."""
+    hidden = []
+    for place, (held, sent) in enumerate(zip(record.links(), links, strict=True)):
+        if place in record.setting.cut:
             continue
-        if old.verbatim and new.verbatim and old.verbatim != new.verbatim:
-            return place
-        # Spans that trail the last reply are part of the new turn.
-        wanted = new.droppable_digests + (new.trailing_digests if place < len(sent) - 1 else ())
+        if held.verbatim and sent.verbatim and held.verbatim != sent.verbatim:
+            return _Comparison(differs_at=place)
+        required = sent.droppable_digests
+        # The spans that trail the last reply are part of the new turn, so no record holds them.
+        if place < len(links) - 1:
+            required += sent.trailing_digests
         matched = 0
-        for aside in old.droppable_digests + old.trailing_digests:
-            if wanted[matched : matched + 1] == (aside,):
+        for digest in held.droppable_digests + held.trailing_digests:
+            if matched < len(required) and digest == required[matched]:
                 matched += 1
             else:
-                hidden.append((place, aside))
-        if matched < len(wanted):
-            return place
-    return tuple(hidden)
+                hidden.append(_Hidden(place, digest))
+        if matched < len(required):
+            return _Comparison(differs_at=place)
+    return _Comparison(hidden=tuple(hidden))

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import dropwhile, islice, takewhile
+from itertools import islice, takewhile
 from typing import Literal
 
 from ..cache.tree import common_prefix
@@ -13,13 +13,17 @@ from .conversation import Conversation, Message, Role
 from .visible import Link
 
 ShiftMode = Literal["off", "rebuild", "slide"]
-Cut = frozenset[int]  # places in the chain, which stay the same as a conversation grows
+# A cut is a set of places in the chain of links, which stay the same as a conversation grows.
+Cut = frozenset[int]
 
-_ANCHOR = 8  # tokens that must agree for old KV to be taken up again after a gap
+_MIN_RUN = 8  # tokens that must agree for old KV to be taken up again after a gap
 
 
 class Cutter:
-    """Cuts come in steps of half the room that the system prompt and the tools leave."""
+    """Chooses the messages to drop from one request's conversation.
+
+    `size` counts a conversation's tokens. It renders, so a cutter belongs on the thread pool.
+    """
 
     def __init__(
         self,
@@ -28,78 +32,77 @@ class Cutter:
         size: Callable[[Conversation], int],
         ctx: int,
     ) -> None:
-        self._conversation, self._links, self._size, self._ctx = conversation, links, size, ctx
+        self._conversation = conversation
+        self._links = links
+        self._count_tokens = size
+        self._ctx = ctx
         self._sizes: dict[Cut, int] = {}
 
     @cached_property
     def step(self) -> int:
-        head = takewhile(lambda message: message.role == "system", self._conversation.messages)
-        bare = replace(self._conversation, messages=(*head, Message("user", ".")), prefill="")
-        return max((self._ctx - self._size(bare)) // 2, 1)
+        """Cuts come in steps of half the tokens that the system prompt and the tools leave free."""
+        system = takewhile(lambda message: message.role == "system", self._conversation.messages)
+        shortest = replace(self._conversation, messages=(*system, Message("user", ".")), prefill="")
+        free = self._ctx - self._count_tokens(shortest)
+        return max(free // 2, 1)
 
     @property
     def high_water(self) -> int:
-        """A cut that leaves more than this is not worth its recompute."""
+        """A cut that leaves more tokens than this is not worth computing the context again."""
         return self._ctx - self.step // 2
 
     def kept(self, cut: Cut) -> list[int]:
-        """Indices of the messages that a cut leaves."""
-        starts = {link.index: place for place, link in enumerate(self._links)}
-        kept, place = [], 0
+        """The indices of the messages that a cut leaves."""
+        place_of = {link.index: place for place, link in enumerate(self._links)}
+        kept = []
+        place = 0
         for index in range(len(self._conversation.messages)):
-            place = starts.get(index, place)  # spans alone go with the message before them
+            # A span-only message has no link of its own, and goes with the message before it.
+            place = place_of.get(index, place)
             if place not in cut:
                 kept.append(index)
         return kept
 
     def apply(self, cut: Cut) -> Conversation:
+        """The conversation that a cut leaves."""
         if not cut:
             return self._conversation
-        return replace(
-            self._conversation,
-            messages=tuple(self._conversation.messages[n] for n in self.kept(cut)),
-        )
+        messages = tuple(self._conversation.messages[index] for index in self.kept(cut))
+        return replace(self._conversation, messages=messages)
 
     def size(self, cut: Cut) -> int:
+        """The number of tokens that a cut leaves."""
         if cut not in self._sizes:
-            self._sizes[cut] = self._size(self.apply(cut))
+            self._sizes[cut] = self._count_tokens(self.apply(cut))
         return self._sizes[cut]
 
     def deepen(self, cut: Cut, excess: int) -> Cut:
-        """Drop `excess` more tokens, rounded up to whole steps so that the result stays put."""
+        """Extend a cut by `excess` tokens, or by as many as may go.
+
+        The excess is rounded up to whole steps, so that the next turns arrive at the same cut.
+        """
         if excess <= 0:
             return cut
-        units = [unit for unit in self._units() if not cut.issuperset(unit)]
+        groups = [group for group in self._droppable_groups() if not cut.issuperset(group)]
         target = self.size(cut) - round_up(excess, self.step)
-        count = bisect_left(
-            range(len(units)), True, key=lambda n: self.size(cut.union(*units[:n])) <= target
-        )
-        return cut.union(*units[:count])
 
-    def _units(self) -> list[list[int]]:
-        """What may go, oldest first: earlier turns, then the task's tool rounds but the last."""
-        messages = self._conversation.messages
-        roles: list[tuple[int, Role]] = []
-        unanswered = 0
-        for place, link in enumerate(self._links):
-            if link.index is not None:
-                message, role = messages[link.index], messages[link.index].role
-                # A stray result is no task, and words between a call and its result start no turn.
-                if role == "user" and (
-                    message.call_id or (unanswered > 0 and _has_result(messages, link.index))
-                ):
-                    role = "tool"
-                unanswered = (
-                    len(message.calls)
-                    if role == "assistant"
-                    else unanswered - (message.role == "tool")
-                )
-                roles.append((place, role))
-        roles = list(dropwhile(lambda entry: entry[1] == "system", roles))
-        task = max((place for place, role in roles if role == "user"), default=-1)
+        def is_enough(count: int) -> bool:
+            return self.size(cut.union(*groups[:count])) <= target
+
+        fewest = bisect_left(range(len(groups)), True, key=is_enough)
+        return cut.union(*groups[:fewest])
+
+    def _droppable_groups(self) -> list[list[int]]:
+        """The places that may go, in groups that go together, oldest first.
+
+        The *task* is the last user message. The groups are the turns before it, and then its rounds
+        of a reply and its results, except the last round.
+        """
+        roles = self._roles()
+        task = max((place for place, role in roles.items() if role == "user"), default=-1)
         turns: list[list[int]] = []
         rounds: list[list[int]] = []
-        for place, role in roles:
+        for place, role in roles.items():
             if place < task:
                 if role == "user" or not turns:
                     turns.append([])
@@ -110,34 +113,67 @@ class Cutter:
                 rounds[-1].append(place)
         return turns + rounds[:-1]
 
+    def _roles(self) -> dict[int, Role]:
+        """The role at each place after the system prompt. Only a turn's start counts as "user"."""
+        messages = self._conversation.messages
+        roles: dict[int, Role] = {}
+        unanswered_calls = 0
+        for place, link in enumerate(self._links):
+            if link.index is None:
+                continue
+            message = messages[link.index]
+            if message.role == "system" and not roles:
+                continue
+            roles[place] = message.role
+            if message.role == "assistant":
+                unanswered_calls = len(message.calls)
+            elif message.role == "tool":
+                unanswered_calls -= 1
+            elif message.role == "user":
+                is_stray_result = bool(message.call_id)
+                is_within_round = unanswered_calls > 0 and _result_follows(messages, link.index)
+                if is_stray_result or is_within_round:
+                    roles[place] = "tool"
+        return roles
 
-def _has_result(messages: Sequence[Message], index: int) -> bool:
-    """Whether a result follows this message before the next reply."""
-    until_reply = takewhile(
-        lambda message: message.role != "assistant", islice(messages, index, None)
-    )
-    return any(message.role == "tool" for message in until_reply)
+
+def _result_follows(messages: Sequence[Message], index: int) -> bool:
+    """Whether a tool result follows this message before the next reply."""
+    for message in islice(messages, index, None):
+        if message.role == "tool":
+            return True
+        if message.role == "assistant":
+            break
+    return False
 
 
 def surviving(old: list[int], new: list[int]) -> list[range]:
     """Rising ranges of `old` that together spell as long a start of `new` as can be found."""
-    spelled = common_prefix(old, new)
-    ranges = [range(spelled)]
-    haystack, wanted = ("".join(map(chr, tokens)) for tokens in (old, new))
+    matched = common_prefix(old, new)
+    ranges = [range(matched)]
+    # As strings with a character for each token, the lists can be searched by `str.find`.
+    old_text = "".join(map(chr, old))
+    new_text = "".join(map(chr, new))
     while True:
-        # Each search is for a longer run than the best so far, so it ends at the longest.
-        best, at = range(0), ranges[-1].stop
-        while spelled + (length := max(len(best) + 1, _ANCHOR)) <= len(new):
-            if (at := haystack.find(wanted[spelled : spelled + length], at)) < 0:
-                break
-            while (
-                old[at + length : at + length + 1]
-                == new[spelled + length : spelled + length + 1]
-                != []
-            ):
-                length += 1
-            best = range(at, at + length)
-        if not best:
+        run = _longest_run(old_text, new_text[matched:], start=ranges[-1].stop)
+        if not run:
             return ranges
-        ranges.append(best)
-        spelled += len(best)
+        ranges.append(run)
+        matched += len(run)
+
+
+def _longest_run(text: str, wanted: str, start: int) -> range:
+    """Where the longest prefix of `wanted` lies in `text[start:]`. Empty if under `_MIN_RUN`."""
+    best = range(0)
+    length = _MIN_RUN
+    # Each search is for a longer run than the best so far, so the last that succeeds is the best.
+    while length <= len(wanted):
+        start = text.find(wanted[:length], start)
+        if start < 0:
+            break
+        max_length = min(len(wanted), len(text) - start)
+        while length < max_length and text[start + length] == wanted[length]:
+            length += 1
+        best = range(start, start + length)
+        length += 1
+    return best

@@ -1,6 +1,7 @@
-"""Transient spans: tagged blocks that a client injects into one turn and drops from the next."""
+"""Spans: tagged blocks that a client injects into one turn and drops from the next."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -8,43 +9,58 @@ DEFAULT_TAGS = ("system-reminder", "environment_details")
 
 
 class Split(NamedTuple):
-    visible: str
-    spans: tuple[str, ...]
+    visible: str  # the text without its spans, stripped at both ends
+    spans: tuple[str, ...]  # with their tags
 
 
 class SpanScanner:
+    """Finds the spans that have these tag names. It keeps no state, so any thread may use it."""
+
     def __init__(self, tags: Iterable[str] = DEFAULT_TAGS) -> None:
         names = "|".join(map(re.escape, tags))
-        self._tag = re.compile(rf"<(?:(?P<open>{names})(?:\s[^<>]*)?|/(?P<close>{names}))>")
+        opening = rf"(?P<open>{names})(?:\s[^<>]*)?"  # it may have attributes
+        closing = rf"/(?P<close>{names})"
+        self._tag_pattern = re.compile(f"<(?:{opening}|{closing})>")
 
     def split(self, text: str) -> Split:
-        """Part a text from its spans, in linear time. The ends of the visible text are stripped."""
-        bounds = self._bounds(text)
-        starts = [0, *(end for _, end in bounds)]
-        ends = [*(start for start, _ in bounds), len(text)]
-        pieces: list[str] = []
-        for start, end in zip(starts, ends, strict=True):
-            piece = text[start:end]
-            # A span between two pieces came with one run of whitespace of its own.
-            if pieces and piece[:1].isspace():
-                pieces[-1] = pieces[-1].rstrip()
-            if piece:
-                pieces.append(piece)
-        return Split("".join(pieces).strip(), tuple(text[start:end] for start, end in bounds))
+        """Separate a text from its spans, in linear time."""
+        spans = []
+        pieces = []
+        position = 0
+        for span in self._find_spans(text):
+            pieces.append(text[position : span.start])
+            spans.append(text[span.start : span.stop])
+            position = span.stop
+        pieces.append(text[position:])
+        return Split(visible=_join(pieces), spans=tuple(spans))
 
-    def _bounds(self, text: str) -> list[tuple[int, int]]:
+    def _find_spans(self, text: str) -> list[range]:
         """The outermost closed spans. A closing tag pairs with the nearest open one of its name."""
-        unclosed: dict[str, list[int]] = {}
-        bounds: list[tuple[int, int]] = []
-        for tag in self._tag.finditer(text):
+        open_tags: defaultdict[str, list[int]] = defaultdict(list)  # where they start, by name
+        spans: list[range] = []
+        for tag in self._tag_pattern.finditer(text):
             if tag["open"]:
-                unclosed.setdefault(tag["open"], []).append(tag.start())
-            elif unclosed.get(tag["close"]):
-                start = unclosed[tag["close"]].pop()
-                while bounds and bounds[-1][0] > start:
-                    bounds.pop()
-                for starts in unclosed.values():
+                open_tags[tag["open"]].append(tag.start())
+            elif open_tags[tag["close"]]:
+                start = open_tags[tag["close"]].pop()
+                # The new span takes in the spans and the unclosed tags that lie inside it.
+                while spans and spans[-1].start > start:
+                    spans.pop()
+                for starts in open_tags.values():
                     while starts and starts[-1] > start:
                         starts.pop()
-                bounds.append((start, tag.end()))
-        return bounds
+                spans.append(range(start, tag.end()))
+        return spans
+
+
+def _join(pieces: list[str]) -> str:
+    """Join the text around spans, as a client that drops them would leave it."""
+    kept: list[str] = []
+    for piece in pieces:
+        if not piece:
+            continue
+        # Where whitespace lies on both sides of a span, one run of it came with the span.
+        if kept and piece[0].isspace():
+            kept[-1] = kept[-1].rstrip()
+        kept.append(piece)
+    return "".join(kept).strip()

@@ -1,4 +1,9 @@
-"""The visible form of a conversation: the part that a client replays faithfully."""
+"""The visible form of a conversation: the part that a client replays faithfully.
+
+Clients drop spans and reasoning, rename call ids and respell JSON. The visible form leaves all that
+out, so a hash chain over it has the same keys on every turn. The keys name files of the disk cache,
+so what goes into them must never change.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -12,111 +17,148 @@ from .spans import SpanScanner, Split
 
 @dataclass(frozen=True)
 class Link:
-    """One link of the hash chain: a message, with the messages of spans alone that follow it."""
+    """One link of the hash chain: a message, with any span-only messages that follow it."""
 
-    key: bytes  # covers every visible form up to and including this one
+    key: bytes  # a hash of every visible form up to and including this one
     index: int | None = None  # in `Conversation.messages`; None for the links that root the chain
     is_reply: bool = False
-    droppable_digests: tuple[bytes, ...] = ()  # digests of what may be dropped: spans, or reasoning
-    trailing_digests: tuple[bytes, ...] = ()  # the same, from the messages of spans alone
-    verbatim: bytes | None = None  # digest of a text with no span, so no whitespace to excuse
+    droppable_digests: tuple[bytes, ...] = ()  # of the message's spans, or of a reply's reasoning
+    trailing_digests: tuple[bytes, ...] = ()  # of the spans of the span-only messages
+    # The digest of the exact text, if it has no span that could explain a change of whitespace.
+    verbatim: bytes | None = None
     echoes: frozenset[str] = frozenset()  # a reply's call ids and signature
-    origin: str = ""
+    origin: str = ""  # as in `Message`
 
 
 def chain(conversation: Conversation, scanner: SpanScanner) -> list[Link]:
     """A link for the owner, one for the tools and options, then one per visible message."""
-    owner = _digest(conversation.tenant, conversation.id)
-    setup = _canonical([list(conversation.tools), conversation.template_options])
-    links = [Link(owner), Link(_digest(owner.hex(), setup))]
-    call_ids: tuple[str, ...] = ()
+    owner_key = _digest(conversation.tenant, conversation.id)
+    setup = _canonical_json([list(conversation.tools), conversation.template_options])
+    links = [Link(owner_key), Link(_digest(owner_key.hex(), setup))]
+    call_ids: list[str] = []  # of the latest reply
     for index, message in enumerate(conversation.messages):
+        previous = links[-1]
         if message.role == "assistant":
-            links.append(reply_link(links[-1], message, index, conversation.tools))
-            call_ids = tuple(call.id for call in message.calls)
+            links.append(reply_link(previous, message, index, conversation.tools))
+            call_ids = [call.id for call in message.calls]
             continue
         split = scanner.split(message.text)
-        # Clients move a span between a tool result and the user text that follows it.
-        voice = "system" if message.role == "system" else "user"
-        droppable_digests = tuple(_digest(voice, span) for span in split.spans)
-        if _is_spans_alone(message, split):
-            links[-1] = replace(
-                links[-1], trailing_digests=links[-1].trailing_digests + droppable_digests
-            )
-            continue
-        # Clients rename call ids, so a result is known by the place of its call.
-        answers = call_ids.index(message.call_id) if message.call_id in call_ids else None
-        key = _digest(links[-1].key.hex(), message.role, str(answers), split.visible)
-        verbatim = None if droppable_digests else _digest(message.text)
-        links.append(
-            Link(
-                key,
-                index,
-                droppable_digests=droppable_digests,
-                verbatim=verbatim,
-                origin=message.origin,
-            )
-        )
+        if _is_span_only(message, split):
+            trailing = previous.trailing_digests + _span_digests(message, split)
+            links[-1] = replace(previous, trailing_digests=trailing)
+        else:
+            links.append(_input_link(previous, message, index, split, call_ids))
     return links
 
 
 def conversation_key(conversation: Conversation, links: Sequence[Link]) -> bytes:
-    """The same on every turn: the client's id, else the chain through the first user message."""
+    """A key that is the same on every turn.
+
+    It comes from the client's id if there is one, else from the chain to the first user message.
+    """
     if conversation.id:
         return links[0].key
-    opening = (
-        n for n in links if n.index is not None and conversation.messages[n.index].role == "user"
-    )
-    return next(opening, links[-1]).key
+    for link in links:
+        if link.index is not None and conversation.messages[link.index].role == "user":
+            return link.key
+    return links[-1].key
 
 
 def reply_link(
     previous: Link, reply: Message, index: int, tools: Sequence[Mapping[str, Any]]
 ) -> Link:
-    calls = [part for call in reply.calls for part in (call.name, _arguments(call, tools))]
+    """The link of an assistant message."""
+    visible = [reply.role, reply.text.strip()]
+    echoes = {reply.signature}
+    for call in reply.calls:
+        visible += [call.name, _canonical_arguments(call, tools)]
+        echoes.add(call.id)
+    echoes.discard("")
     reasoning = reply.reasoning.strip()
     return Link(
-        _digest(previous.key.hex(), reply.role, reply.text.strip(), *calls),
-        index,
+        key=_digest(previous.key.hex(), *visible),
+        index=index,
         is_reply=True,
         droppable_digests=(_digest(reasoning),) if reasoning else (),
-        echoes=frozenset({reply.signature, *(call.id for call in reply.calls)} - {""}),
+        echoes=frozenset(echoes),
         origin=reply.origin,
     )
 
 
-def _is_spans_alone(message: Message, split: Split) -> bool:
+def _input_link(
+    previous: Link, message: Message, index: int, split: Split, call_ids: list[str]
+) -> Link:
+    """The link of a system, user or tool message."""
+    # Clients rename call ids, so a result is known by the position of its call.
+    call_position = None
+    if message.call_id in call_ids:
+        call_position = call_ids.index(message.call_id)
+    return Link(
+        key=_digest(previous.key.hex(), message.role, str(call_position), split.visible),
+        index=index,
+        droppable_digests=_span_digests(message, split),
+        verbatim=None if split.spans else _digest(message.text),
+        origin=message.origin,
+    )
+
+
+def _is_span_only(message: Message, split: Split) -> bool:
     # A tool message answers a call even when it has no visible text.
     return bool(split.spans) and not split.visible and message.role != "tool"
 
 
-def _arguments(call: ToolCall, tools: Sequence[Mapping[str, Any]]) -> str:
-    """As a JSON value, less the schema's defaults, which some clients fill in on replay."""
+def _span_digests(message: Message, split: Split) -> tuple[bytes, ...]:
+    role = message.role
+    if role == "tool":
+        # Clients move a span between a tool result and the user text that follows it.
+        role = "user"
+    return tuple(_digest(role, span) for span in split.spans)
+
+
+def _canonical_arguments(call: ToolCall, tools: Sequence[Mapping[str, Any]]) -> str:
+    """One spelling of a call's arguments, without the defaults that some clients fill in."""
     try:
-        given = json.loads(call.arguments or "{}")
-        if isinstance(given, dict):
-            functions = (_field(tool, "function") for tool in tools)
-            own = next((f for f in functions if _field(f, "name") == call.name), None)
-            for key, value in list(given.items()):
-                default = _field(own, "parameters", "properties", key, "default")
-                if default is not None and _canonical(default) == _canonical(value):
-                    del given[key]
-        return _canonical(given)
+        arguments = json.loads(call.arguments or "{}")
+        if isinstance(arguments, dict):
+            schemas = _parameter_schemas(call.name, tools)
+            arguments = {
+                name: value
+                for name, value in arguments.items()
+                if not _is_default(value, _get_nested(schemas, name))
+            }
+        return _canonical_json(arguments)
     except (ValueError, RecursionError):
         return call.arguments
 
 
-def _field(value: Any, *path: str) -> Any:
-    for key in path:
-        value = value.get(key) if isinstance(value, Mapping) else None
+def _parameter_schemas(tool_name: str, tools: Sequence[Mapping[str, Any]]) -> Any:
+    for tool in tools:
+        if _get_nested(tool, "function", "name") == tool_name:
+            return _get_nested(tool, "function", "parameters", "properties")
+    return None
+
+
+def _is_default(value: object, schema: Any) -> bool:
+    default = _get_nested(schema, "default")
+    # The comparison is of JSON, because in Python 0 equals False.
+    return default is not None and _canonical_json(default) == _canonical_json(value)
+
+
+def _get_nested(value: Any, *keys: str) -> Any:
+    """`value[a][b]...`, or None. Tools come from the client, so they may have any shape."""
+    for key in keys:
+        if not isinstance(value, Mapping):
+            return None
+        value = value.get(key)
     return value
 
 
-def _canonical(value: object) -> str:
+def _canonical_json(value: object) -> str:
     return json.dumps(value, sort_keys=True)
 
 
 def _digest(*parts: str) -> bytes:
+    """Each part's length is hashed too, so that text cannot move from one part to the next."""
     digest = blake2b(digest_size=16)
     for part in parts:
         data = part.encode()

@@ -4,67 +4,94 @@ from collections import OrderedDict
 from hashlib import blake2b
 from typing import NamedTuple
 
-_REMEMBERED = 200_000  # conversations
-_PATIENCE = 3  # a request queues at its own replica until that has so many for each lane
-_SLACK = 1.05  # a replica with more than this share of recent requests gets no new conversation
-_MEMORY = 500  # of so many requests for each replica
+_MAX_CONVERSATIONS = 200_000  # whose replica is remembered
+# A request queues at its conversation's replica until that has this many requests for each lane.
+_MAX_REQUESTS_PER_LANE = 3
+# A replica with more than this multiple of the mean recent requests gets no new conversation.
+_MAX_LOAD_RATIO = 1.05
+# When a replica's count of recent requests passes this, all the counts are halved.
+_RECENT_REQUESTS = 500
 
 
 class Placement(NamedTuple):
     replica: int
-    moved: str | None = None  # why it left the one that it was on
+    moved: str | None = None  # why the conversation left the replica that it was on
 
 
 class Router:
+    """Remembers each conversation's *home*, the replica that last served it and has its state.
+
+    It has no lock, so only the gateway's event loop may use it.
+    """
+
     def __init__(self, replicas: int, lanes: int) -> None:
-        self.up = set(range(replicas))
+        self.up = set(range(replicas))  # the caller keeps this current
         self._lanes = lanes
-        self._homes: OrderedDict[bytes, int] = OrderedDict()
+        self._homes: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
         self._in_flight = [0] * replicas
-        self._recent = [0.0] * replicas
+        self._recent_requests = [0.0] * replicas
 
     def place(self, key: bytes, pinned: int | None = None) -> Placement | None:
-        """None if no replica is up. Call `done` after the request.
+        """Assign a request of conversation `key`, unless no replica is up. Call `done` after it.
 
         `pinned` is the one replica that can serve it, such as the holder of a stored response.
         """
         if not self.up:
             return None
-        home, moved = self._homes.pop(key, None), None
-        if pinned is not None and pinned in self.up:
-            chosen = pinned
-        elif home is None:
-            chosen = self._least_busy_in_turn(key)
-        elif home not in self.up:
-            chosen, moved = self._least_busy_in_turn(key), "is down"
-        elif self._in_flight[home] >= _PATIENCE * self._lanes and self._with_a_free_lane():
-            chosen, moved = self._least_busy_in_turn(key), "has a long queue"
-        else:
-            chosen = home
-        self._homes[key] = chosen
-        if len(self._homes) > _REMEMBERED:
-            self._homes.popitem(last=False)
-        self._in_flight[chosen] += 1
-        self._recent[chosen] += 1
-        if self._recent[chosen] > _MEMORY:
-            self._recent = [count / 2 for count in self._recent]
-        return Placement(chosen, moved and f"it moved from replica {home}, which {moved}")
+        placement = self._choose(key, pinned)
+        self._assign(key, placement.replica)
+        return placement
 
     def done(self, replica: int) -> None:
         self._in_flight[replica] -= 1
 
-    def _with_a_free_lane(self) -> list[int]:
-        return [n for n in self.up if self._in_flight[n] < self._lanes]
+    def _choose(self, key: bytes, pinned: int | None) -> Placement:
+        if pinned is not None and pinned in self.up:
+            return Placement(pinned)
+        home = self._homes.get(key)
+        if home is None:
+            return Placement(self._choose_new_home(key))
+        if home not in self.up:
+            problem = "is down"
+        elif self._has_long_queue(home) and self._replicas_with_a_free_lane():
+            problem = "has a long queue"
+        else:
+            return Placement(home)
+        moved = f"it moved from replica {home}, which {problem}"
+        return Placement(self._choose_new_home(key), moved)
 
-    def _least_busy_in_turn(self, key: bytes) -> int:
-        """The first with room, in an order of the key's own (rendezvous hashing).
+    def _assign(self, key: bytes, replica: int) -> None:
+        self._homes[key] = replica
+        self._homes.move_to_end(key)
+        if len(self._homes) > _MAX_CONVERSATIONS:
+            self._homes.popitem(last=False)
+        self._in_flight[replica] += 1
+        self._recent_requests[replica] += 1
+        if self._recent_requests[replica] > _RECENT_REQUESTS:
+            self._recent_requests = [count / 2 for count in self._recent_requests]
 
-        So a router that has lost its memory, or has one more replica, mostly chooses the same.
+    def _choose_new_home(self, key: bytes) -> int:
+        """The first lightly loaded replica, in an order that the key decides (rendezvous hashing).
+
+        So a router that has restarted, or has one more replica, mostly chooses the same.
         """
-        fewest = min(self._in_flight[n] for n in self.up)
-        candidates = self._with_a_free_lane() or [
-            n for n in self.up if self._in_flight[n] == fewest
-        ]
-        most = _SLACK * sum(self._recent[n] for n in candidates) / len(candidates) + 1
-        roomy = (n for n in candidates if self._recent[n] <= most)
-        return min(roomy, key=lambda n: blake2b(key + n.to_bytes(4), digest_size=8).digest())
+        candidates = self._replicas_with_a_free_lane() or self._replicas_with_the_shortest_queue()
+        recent = self._recent_requests
+        total = sum(recent[replica] for replica in candidates)
+        limit = _MAX_LOAD_RATIO * total / len(candidates) + 1
+        lightly_loaded = [replica for replica in candidates if recent[replica] <= limit]
+        return min(lightly_loaded, key=lambda replica: _rendezvous_rank(key, replica))
+
+    def _has_long_queue(self, replica: int) -> bool:
+        return self._in_flight[replica] >= _MAX_REQUESTS_PER_LANE * self._lanes
+
+    def _replicas_with_a_free_lane(self) -> list[int]:
+        return [replica for replica in self.up if self._in_flight[replica] < self._lanes]
+
+    def _replicas_with_the_shortest_queue(self) -> list[int]:
+        fewest = min(self._in_flight[replica] for replica in self.up)
+        return [replica for replica in self.up if self._in_flight[replica] == fewest]
+
+
+def _rendezvous_rank(key: bytes, replica: int) -> bytes:
+    return blake2b(key + replica.to_bytes(4), digest_size=8).digest()
