@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class Format:
     """A way to store a matrix in few bits, in groups of weights that share a scale."""
 
+    name: str  # for messages
     # A config's quantisation settings name the format by these two. MLX gives no method.
     quant_method: str | None
     mode: str | None
@@ -18,6 +19,7 @@ class Format:
 
 # MLX's own, where `weight = scale * integer + bias`, and the integers fill 32-bit words.
 AFFINE = Format(
+    name="MLX affine",
     quant_method=None,
     mode="affine",
     parts=("weight", "scales", "biases"),

@@ -6,17 +6,30 @@ from typing import Literal
 from ..errors import StartupError
 from .sharding import Sharding
 from .spec import ModelSpec
+from .support import Kind
 
 Dtype = Literal["bfloat16", "float32"]
 Speculate = Literal["auto", "off", "ngram", "mtp"]
 
-ROOM_STEP = 256  # no engine rounds the room for a whole context up by more than this many tokens
-_CPU_CACHE = 2 << 30
-_MOST_CONTEXTS = 64
+ROOM_STEP = 256  # no engine rounds a whole context's capacity up by more than this many tokens
+
+_ITEMSIZE = {"bfloat16": 2, "float32": 4}
+_CHUNK_TOKENS = {"cpu": 256, "metal": 512, "cuda": 2048}
+# The default cache's share of what the weights leave. The rest is for activations, and where
+# memory is shared, for the user's other programs.
+_CACHE_SHARE = {"cpu": 0.6, "metal": 0.6, "cuda": 0.8}
+_MOST_CONTEXTS = 64  # in a default cache
+_CPU_CACHE_BYTES = 2 << 30  # the most by default, unless --ctx needs more
+_MTP_DRAFT_TOKENS = 3
+_NGRAM_DRAFT_TOKENS = 7
+# Checking a draft costs a GPU about one step, and a CPU two or three.
+_BREAK_EVEN_TOKENS = {"cpu": 2, "metal": 1, "cuda": 1}
 
 
 @dataclass(frozen=True)
 class Device:
+    """What an engine found to run on."""
+
     kind: Literal["cpu", "cuda", "metal"]
     name: str
     free_bytes: int  # on each
@@ -26,29 +39,66 @@ class Device:
 
 @dataclass(frozen=True)
 class Limits:
+    """The sizes and modes that the scheduler and an engine agree on. Any thread may read them."""
+
     ctx: int
     lanes: int
     chunk: int  # the most prompt tokens in one step
     dtype: Dtype
-    cache_bytes: int
+    cache_bytes: int  # on each rank
     cache_tokens: int
     checkpoint_tokens: int  # what a checkpoint costs, in tokens of KV
-    draft: int = 0  # the most tokens guessed in one step
+    draft: int = 0  # the most tokens in a draft
     drafts_from_head: bool = False  # else from the context
-    break_even: int = 0  # a draft with fewer accepted tokens makes drafting rest
+    break_even: int = 0  # drafting rests after a draft with fewer accepted tokens
     deterministic: bool = False
     lookahead: bool = False  # whether a step is launched before the last one is read
     slides: bool = False  # whether `Engine.slide` will be called
-    tp_size: int = 1  # of tensor parallelism; the bytes above are each rank's
-    archives: bool = False  # the same, of `export` and `restore`
+    tp_size: int = 1  # the number of tensor-parallel ranks
+    archives: bool = False  # whether states will be exported and restored
 
     @property
     def itemsize(self) -> int:
-        return 4 if self.dtype == "float32" else 2
+        return _ITEMSIZE[self.dtype]
 
     @property
     def recurrent(self) -> bool:
+        """Whether the model has state that cannot be rewound: a recurrence or a sliding window."""
         return self.checkpoint_tokens > 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Footprint:
+    """What one rank's part of a model takes, in bytes."""
+
+    token: int
+    checkpoint: int
+    fixed: int  # the weights, and every lane's live state
+
+    @staticmethod
+    def of(spec: ModelSpec, dtype: Dtype, lanes: int) -> "_Footprint":
+        itemsize = _ITEMSIZE[dtype]
+        checkpoint = spec.checkpoint_bytes(itemsize)
+        return _Footprint(
+            token=spec.token_bytes(itemsize),
+            checkpoint=checkpoint,
+            fixed=spec.weight_bytes(itemsize) + lanes * checkpoint,
+        )
+
+    @property
+    def overhead(self) -> int:
+        """What a lone request needs beside its tokens: two checkpoints, each rounded up."""
+        if not self.checkpoint:
+            return 0
+        return 2 * (self.checkpoint + ROOM_STEP * self.token)
+
+    def cache_for(self, ctx: int) -> int:
+        """The smallest cache that holds a context of this length."""
+        return round_up(ctx, ROOM_STEP) * self.token + self.overhead
+
+    def longest_context(self, cache_bytes: int) -> int:
+        tokens = (cache_bytes - self.overhead) // self.token
+        return tokens // ROOM_STEP * ROOM_STEP
 
 
 def size_for(
@@ -68,104 +118,140 @@ def size_for(
         raise StartupError(
             f"--ctx {ctx} is past the model's limit: use at most {spec.max_positions}"
         )
-    if slides and (spec.delta or deterministic):
-        cause = "this model's recurrent layers would keep the dropped tokens"
-        raise StartupError(
-            "--context-shift slide is unsafe here, as"
-            f" {cause if spec.delta else 'it is not deterministic'}: use rebuild"
-        )
-    if spec.generic and (slides or tp_size > 1 or speculate in ("ngram", "mtp")):
-        flag = (
-            "--context-shift slide"
-            if slides
-            else "--tensor-parallel"
-            if tp_size > 1
-            else "--speculate"
-        )
-        raise StartupError(f"this model runs on mlx-lm's own code, which cannot do {flag}: drop it")
+    if slides:
+        _check_slide(spec, deterministic)
     spec = Sharding(spec, tp_size).local
-    if tp_size > (device.count or tp_size):
-        hint = f" (JAX_NUM_CPU_DEVICES={tp_size} makes virtual ones)" * (device.kind == "cpu")
-        raise StartupError(
-            f"--tensor-parallel {tp_size} needs as many devices, and there are {device.count}{hint}"
-        )
-    if device.kind == "cpu":
-        device = replace(device, free_bytes=device.free_bytes // tp_size)
+    device = _one_rank(device, tp_size)
     dtype = dtype or _default_dtype(spec, device)
-    itemsize = 4 if dtype == "float32" else 2
-    per_token, checkpoint = spec.token_bytes(itemsize), spec.checkpoint_bytes(itemsize)
-    fixed = spec.weight_bytes(itemsize) + lanes * checkpoint
-    spare = device.free_bytes - fixed
-    if spare < (cache_bytes or 1):
-        smaller = [
-            f"--quantize {bits} ({show_bytes(size)} of weights)"
-            for bits in (() if spec.bits else (8, 4))
-            if (size := spec.quantized(bits).weight_bytes(itemsize))
-            + lanes * checkpoint
-            + (cache_bytes or 0)
-            < device.free_bytes
-        ]
-        advice = [*smaller[:1], *["a lower --cache-memory"] * (spare > 0), "a smaller model"]
-        raise StartupError(
-            f"the model needs {show_bytes(fixed)}"
-            f"{f' and the cache {show_bytes(cache_bytes)}' if cache_bytes else ''},"
-            f" but {show_bytes(device.free_bytes)} is free: use {', or '.join(advice)}"
-        )
-    overhead = 2 * (checkpoint + ROOM_STEP * per_token) if checkpoint else 0
-
-    def bytes_for(tokens: int) -> int:
-        return round_up(tokens, ROOM_STEP) * per_token + overhead
-
+    _check_fit(spec, device, dtype=dtype, lanes=lanes, cache_bytes=cache_bytes or 0)
+    footprint = _Footprint.of(spec, dtype, lanes)
     if cache_bytes is None:
-        whole = bytes_for(ctx or spec.max_positions)
-        # The rest is for activations, and where memory is shared, for the user's other programs.
-        cache_bytes = min(
-            int(spare * (0.8 if device.kind == "cuda" else 0.6)), _MOST_CONTEXTS * whole
-        )
-        if device.kind == "cpu":
-            cache_bytes = min(cache_bytes, max(_CPU_CACHE, whole if ctx else 0))
-    fits = (cache_bytes - overhead) // per_token // ROOM_STEP * ROOM_STEP
-    if fits < (ctx or 1):
-        raise StartupError(
-            f"a context of {ctx or ROOM_STEP} tokens needs {show_bytes(bytes_for(ctx or 1))}"
-            f" of cache, not {show_bytes(cache_bytes)}: raise --cache-memory or lower --ctx"
-        )
-    ctx = ctx or min(spec.max_positions, fits)
-    chunk = min({"cpu": 256, "metal": 512, "cuda": 2048}[device.kind], round_up(ctx, ROOM_STEP))
-    # Chunks are also the unit of reuse there, so they are smaller.
-    chunk //= 4 if deterministic else 1
+        cache_bytes = _default_cache_bytes(spec, device, footprint, ctx)
+    ctx = _context(spec, footprint, cache_bytes, ctx)
     return Limits(
-        ctx,
-        lanes,
-        chunk,
-        dtype,
-        cache_bytes,
-        cache_tokens=cache_bytes // per_token,
-        checkpoint_tokens=-(-checkpoint // per_token),
-        draft=(3 if spec.mtp else 7) * (speculates(speculate, deterministic) and not spec.generic),
+        ctx=ctx,
+        lanes=lanes,
+        chunk=_chunk(device, ctx, deterministic),
+        dtype=dtype,
+        cache_bytes=cache_bytes,
+        cache_tokens=cache_bytes // footprint.token,
+        checkpoint_tokens=round_up(footprint.checkpoint, footprint.token) // footprint.token,
+        draft=_draft_tokens(spec) if speculates(speculate, deterministic) else 0,
         drafts_from_head=spec.mtp,
-        # Checking a draft costs a GPU about one step, and a CPU two or three.
-        break_even=(2 if device.kind == "cpu" else 1) * (speculate == "auto"),
+        break_even=_BREAK_EVEN_TOKENS[device.kind] if speculate == "auto" else 0,
         deterministic=deterministic,
-        lookahead=device.asynchronous and not deterministic and not spec.generic,
+        lookahead=device.asynchronous and not deterministic,
         slides=slides,
         tp_size=tp_size,
     )
 
 
 def speculates(speculate: Speculate, deterministic: bool) -> bool:
-    return speculate != "off" and not (speculate == "auto" and deterministic)
+    if speculate == "auto":
+        return not deterministic
+    return speculate != "off"
+
+
+def _check_slide(spec: ModelSpec, deterministic: bool) -> None:
+    """A slide moves per-token state alone, so a model with checkpoint state cannot slide."""
+    if Kind.SLIDING_ATTENTION in spec.kinds:
+        cause = "this model's sliding windows would keep their tokens at the old positions"
+    elif spec.checkpoint_bytes(itemsize=1):
+        cause = "this model's recurrent layers would keep the dropped tokens"
+    elif deterministic:
+        cause = "it is not deterministic"
+    else:
+        return
+    raise StartupError(f"--context-shift slide is unsafe here, as {cause}: use rebuild")
+
+
+def _one_rank(device: Device, tp_size: int) -> Device:
+    """The device as one rank has it. Ranks on a CPU share its memory."""
+    if device.count and tp_size > device.count:
+        message = f"--tensor-parallel {tp_size} needs as many devices, and there are {device.count}"
+        if device.kind == "cpu":
+            message += f" (JAX_NUM_CPU_DEVICES={tp_size} makes virtual ones)"
+        raise StartupError(message)
+    if device.kind == "cpu":
+        return replace(device, free_bytes=device.free_bytes // tp_size)
+    return device
 
 
 def _default_dtype(spec: ModelSpec, device: Device) -> Dtype:
     # Most CPUs have no bfloat16 arithmetic, and most kernels convert the weights at every step.
-    roomy = 2 * spec.weight_bytes(4) < device.free_bytes
-    return "float32" if device.kind == "cpu" and roomy else "bfloat16"
+    if device.kind == "cpu" and 2 * spec.weight_bytes(_ITEMSIZE["float32"]) < device.free_bytes:
+        return "float32"
+    return "bfloat16"
+
+
+def _check_fit(
+    spec: ModelSpec, device: Device, *, dtype: Dtype, lanes: int, cache_bytes: int
+) -> None:
+    """Refuse a model that leaves no memory for a cache, or less than a given `cache_bytes`."""
+    fixed = _Footprint.of(spec, dtype, lanes).fixed
+    spare = device.free_bytes - fixed
+    if spare >= max(cache_bytes, 1):
+        return
+    fixes = []
+    if not spec.bits:
+        for bits in (8, 4):
+            packed = spec.quantized(bits)
+            if _Footprint.of(packed, dtype, lanes).fixed + cache_bytes < device.free_bytes:
+                size = show_bytes(packed.weight_bytes(_ITEMSIZE[dtype]))
+                fixes.append(f"--quantize {bits} ({size} of weights)")
+                break
+    if spare > 0:
+        fixes.append("a lower --cache-memory")
+    fixes.append("a smaller model")
+    needs = f"the model needs {show_bytes(fixed)}"
+    if cache_bytes:
+        needs += f" and the cache {show_bytes(cache_bytes)}"
+    raise StartupError(
+        f"{needs}, but {show_bytes(device.free_bytes)} is free: use {', or '.join(fixes)}"
+    )
+
+
+def _default_cache_bytes(
+    spec: ModelSpec, device: Device, footprint: _Footprint, ctx: int | None
+) -> int:
+    spare = device.free_bytes - footprint.fixed
+    one_context = footprint.cache_for(ctx or spec.max_positions)
+    cache_bytes = min(int(spare * _CACHE_SHARE[device.kind]), _MOST_CONTEXTS * one_context)
+    if device.kind != "cpu":
+        return cache_bytes
+    if ctx:
+        return min(cache_bytes, max(_CPU_CACHE_BYTES, one_context))
+    return min(cache_bytes, _CPU_CACHE_BYTES)
+
+
+def _context(spec: ModelSpec, footprint: _Footprint, cache_bytes: int, wanted: int | None) -> int:
+    """The wanted context, or else the longest that the model and the cache allow."""
+    longest = footprint.longest_context(cache_bytes)
+    least = wanted or ROOM_STEP
+    if longest < least:
+        raise StartupError(
+            f"a context of {least} tokens needs {show_bytes(footprint.cache_for(least))}"
+            f" of cache, not {show_bytes(cache_bytes)}: raise --cache-memory or lower --ctx"
+        )
+    return wanted or min(spec.max_positions, longest)
+
+
+def _chunk(device: Device, ctx: int, deterministic: bool) -> int:
+    chunk = min(_CHUNK_TOKENS[device.kind], round_up(ctx, ROOM_STEP))
+    if deterministic:  # a chunk is then also the unit of reuse, so it is smaller
+        return chunk // 4
+    return chunk
+
+
+def _draft_tokens(spec: ModelSpec) -> int:
+    return _MTP_DRAFT_TOKENS if spec.mtp else _NGRAM_DRAFT_TOKENS
 
 
 def round_up(value: int, step: int) -> int:
-    return -(-value // step) * step
+    return (value + step - 1) // step * step
 
 
 def show_bytes(count: int) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+    if count >= 2**30:
+        return f"{count / 2**30:.1f} GiB"
+    return f"{count / 2**20:.1f} MiB"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from .formats import Format
+from .formats import FORMATS, Format
 
 
 class Kind(StrEnum):
@@ -35,3 +35,8 @@ class Support:
     kinds: frozenset[Kind]
     formats: frozenset[Format]
     features: frozenset[Feature]
+
+
+FULL_SUPPORT = Support(
+    kinds=frozenset(Kind), formats=frozenset(FORMATS), features=frozenset(Feature)
+)

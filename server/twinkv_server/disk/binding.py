@@ -11,22 +11,35 @@ from twinkv_common.model.spec import ModelSpec
 
 from .files import write_private
 
-_SETTINGS = ("config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json")
+_CONFIG_FILES = ("config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json")
+_SHA256_DIGITS = 64
 
 
 def precision(spec: ModelSpec, limits: Limits, device: str) -> str:
-    packed = f", {spec.bits}-bit" if spec.bits else ""
-    # Another device, or other shapes, would give other bits.
-    exact = f", deterministic in {limits.chunk} of {limits.ctx} on {device}" * limits.deterministic
-    return f"{limits.dtype}{packed}{', mtp' * spec.mtp}{exact}"
+    """How states are computed. The text is hashed, so any change to it orphans saved states."""
+    parts: list[str] = [limits.dtype]
+    if spec.bits:
+        parts.append(f"{spec.bits}-bit")
+    if spec.mtp:
+        parts.append("mtp")
+    if limits.deterministic:
+        # Another device, or other shapes, would give other bits.
+        if limits.tp_size > 1:
+            device += f" x{limits.tp_size}"
+        parts.append(f"deterministic in {limits.chunk} of {limits.ctx} on {device}")
+    return ", ".join(parts)
 
 
 def binding(folder: Path, weights: list[Path], template: str, precision: str, memos: Path) -> str:
-    settings = [_digest(folder / name) for name in _SETTINGS if (folder / name).exists()]
+    """A hash of the model's files, its template and its precision. `memos` keeps file digests."""
+    configs = [_digest(folder / name) for name in _CONFIG_FILES if (folder / name).exists()]
     with ThreadPoolExecutor(4) as pool:
-        digests = list(pool.map(_remembered_digest, weights, [memos] * len(weights)))
-    whole = json.dumps([digests, settings, template, precision])
-    return hashlib.sha256(whole.encode()).hexdigest()[:32]
+        digests = list(pool.map(lambda path: _remembered_digest(path, memos), weights))
+    return _short_hash(json.dumps([digests, configs, template, precision]))
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def _digest(path: Path) -> str:
@@ -36,11 +49,12 @@ def _digest(path: Path) -> str:
 
 def _remembered_digest(path: Path, memos: Path) -> str:
     """Weights are read whole once. Any write to them changes their ctime, which cannot be set."""
-    s = path.stat()
-    identity = repr([str(path.resolve()), s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns])
-    memo = memos / hashlib.sha256(identity.encode()).hexdigest()[:32]
+    stat = path.stat()
+    identity = [str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+    memo = memos / _short_hash(repr(identity))
     with suppress(OSError, ValueError):
-        if len(digest := memo.read_text("ascii")) == 64:
+        digest = memo.read_text("ascii")
+        if len(digest) == _SHA256_DIGITS:
             return digest
     digest = _digest(path)
     with suppress(OSError):

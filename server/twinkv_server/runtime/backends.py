@@ -7,29 +7,50 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import cast
 
 import psutil
 
-from twinkv_common.engine import Engine
+from twinkv_common.engine import BasicEngine, Engine
 from twinkv_common.errors import StartupError
 from twinkv_common.model.sizing import Device, Limits
 from twinkv_common.model.spec import ModelSpec
+from twinkv_common.model.support import FULL_SUPPORT, Support
 
 from .resident import peak_resident_bytes
 
 log = logging.getLogger("twinkv")
 
 
+@dataclass(frozen=True, kw_only=True)
+class GenericPath:
+    """How a backend runs the models that no family reads."""
+
+    support: Support
+    measure: Callable[[Path, ModelSpec], ModelSpec]  # fills in the sizes of the model in a folder
+
+
 @dataclass(frozen=True)
 class Backend:
+    """An engine that is installed, and its device. Only the device thread may call `load`."""
+
     name: str
     device: Device
     load: Callable[[list[Path], ModelSpec, Limits], Engine]
+    support: Support = FULL_SUPPORT
+    generic: GenericPath | None = None
     device_peak: Callable[[], int] | None = None
-    measure: Callable[[Path, ModelSpec], ModelSpec] | None = None  # a generic model, if it can
-    follow: Callable[[Callable[[], list[Path]]], None] | None = None  # if another process leads
+    # Set if this process is a rank that another one leads. It takes a way to find the weights.
+    follow: Callable[[Callable[[], list[Path]]], None] | None = None
+
+    def support_for(self, spec: ModelSpec) -> Support:
+        """The declaration of the engine that `load` makes for this model."""
+        if spec.generic and self.generic:
+            return self.generic.support
+        return self.support
 
     def peak_bytes(self) -> int:
+        """The GPU's peak memory, or on a CPU this process's."""
         if self.device_peak and self.device.kind != "cpu":
             return self.device_peak()
         return peak_resident_bytes(os.getpid())
@@ -37,9 +58,7 @@ class Backend:
 
 def select_backend(name: str, cache_dir: Path) -> Backend:
     if name == "auto":
-        # Only a Mac has Metal, so elsewhere MLX is not even imported.
-        on_metal = sys.platform == "darwin" and find_spec("mlx") and _mlx().device.kind == "metal"
-        name = "mlx" if on_metal else "jax"
+        name = "mlx" if _has_metal() else "jax"
     try:
         return _mlx() if name == "mlx" else _jax(cache_dir)
     except ImportError as error:
@@ -54,29 +73,44 @@ def select_backend(name: str, cache_dir: Path) -> Backend:
         ) from error
 
 
+def _has_metal() -> bool:
+    # Only a Mac has Metal, so elsewhere MLX is not even imported.
+    if sys.platform != "darwin" or not find_spec("mlx"):
+        return False
+    return _mlx().device.kind == "metal"
+
+
 def _mlx() -> Backend:
     from twinkv_mlx.device import find_device, peak_bytes
     from twinkv_mlx.engine import MlxEngine
     from twinkv_mlx.generic import GenericEngine, measure
     from twinkv_mlx.ranks import Leader, follow, is_follower
+    from twinkv_mlx.support import GENERIC_SUPPORT, SUPPORT
 
     def load(files: list[Path], spec: ModelSpec, limits: Limits) -> Engine:
-        kind = GenericEngine if spec.generic else Leader if limits.tp_size > 1 else MlxEngine
-        return kind(files, spec, limits)
+        if spec.generic:
+            # It is only a `BasicEngine`, and start-up turns off whatever would call the rest.
+            basic: BasicEngine = GenericEngine(files, spec, limits)
+            return cast(Engine, basic)
+        if limits.tp_size > 1:
+            return Leader(files, spec, limits)
+        return MlxEngine(files, spec, limits)
 
     return Backend(
-        "mlx",
-        find_device(psutil.virtual_memory().available),
-        load,
-        peak_bytes,
-        measure,
-        follow if is_follower() else None,
+        name="mlx",
+        device=find_device(psutil.virtual_memory().available),
+        load=load,
+        support=SUPPORT,
+        generic=GenericPath(support=GENERIC_SUPPORT, measure=measure),
+        device_peak=peak_bytes,
+        follow=follow if is_follower() else None,
     )
 
 
 def _jax(cache_dir: Path) -> Backend:
     from twinkv_jax.device import find_device, keep_compiled_programs, peak_bytes
     from twinkv_jax.engine import JaxEngine
+    from twinkv_jax.support import SUPPORT
 
     try:
         # Compiled programs are code, so nobody else may write here.
@@ -87,4 +121,10 @@ def _jax(cache_dir: Path) -> Backend:
         log.warning(
             "every start will compile (%s): set TWINKV_CACHE_DIR to a writable folder", error
         )
-    return Backend("jax", find_device(psutil.virtual_memory().available), JaxEngine, peak_bytes)
+    return Backend(
+        name="jax",
+        device=find_device(psutil.virtual_memory().available),
+        load=JaxEngine,
+        support=SUPPORT,
+        device_peak=peak_bytes,
+    )

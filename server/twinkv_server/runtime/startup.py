@@ -1,4 +1,4 @@
-"""From flags to a running service: the quick checks first, then the weights."""
+"""From settings to a running service: the quick checks first, then the weights."""
 
 import logging
 from dataclasses import replace
@@ -7,7 +7,9 @@ from pathlib import Path
 from twinkv_common.engine import Engine
 from twinkv_common.errors import StartupError
 from twinkv_common.history.planner import Planner
-from twinkv_common.model.sizing import show_bytes, size_for, speculates
+from twinkv_common.model.sizing import Limits, show_bytes, size_for, speculates
+from twinkv_common.model.spec import ModelSpec
+from twinkv_common.model.support import Feature
 
 from ..disk.binding import binding, precision
 from ..disk.folder import Folder
@@ -28,63 +30,177 @@ log = logging.getLogger("twinkv")
 _GPU_MODEL = "Qwen/Qwen3.5-2B"
 
 
-def find_model(settings: Settings, backend: Backend) -> ModelFiles:
-    files = ModelFiles.find(
-        settings.model or (SMALL_MODEL if backend.device.kind == "cpu" else _GPU_MODEL)
+def open_service(settings: Settings, backend: Backend, replica: int | None = None) -> Service:
+    """Load the model and start the device thread. `replica` is its number in a cluster."""
+    files = find_model(settings, backend)
+    choose_limits(settings, backend, files.spec)  # to refuse what it can before any long download
+    model = Model.load(files, settings.chat_template)
+
+    weights, mtp = choose_drafts(settings, files)
+    spec = replace(files.as_stored(weights), mtp=mtp)
+    _check_layers_and_formats(backend, spec)
+    model = replace(model, spec=spec)
+    files = replace(files, spec=spec)
+    limits = choose_limits(settings, backend, spec)
+    return _assemble(
+        settings, backend, files=files, weights=weights, model=model, limits=limits, replica=replica
     )
-    if generic := files.spec.generic:
-        if not backend.measure:
+
+
+def find_model(settings: Settings, backend: Backend) -> ModelFiles:
+    """The model's small files, unless this backend cannot run it over these ranks."""
+    default = SMALL_MODEL if backend.device.kind == "cpu" else _GPU_MODEL
+    files = ModelFiles.find(settings.model or default)
+    spec = files.spec
+    if spec.generic:
+        if not backend.generic:
             raise StartupError(
-                f"{generic.refusal} by the {backend.name} engine: use a Llama, Mistral or Qwen"
+                f"{spec.generic.refusal} by the {backend.name} engine: use a Llama, Mistral or Qwen"
                 " model, or --backend mlx"
             )
-        files = replace(files, spec=backend.measure(files.folder, files.spec))
-    return replace(files, spec=files.spec.quantized(settings.quantize))
+        spec = backend.generic.measure(files.folder, spec)
+    spec = spec.quantized(settings.quantize)
+    _check_layers_and_formats(backend, spec)
+    if settings.tensor_parallel > 1:
+        _require(Feature.TENSOR_PARALLEL, "--tensor-parallel", backend, spec)
+    return replace(files, spec=spec)
+
+
+def choose_limits(settings: Settings, backend: Backend, spec: ModelSpec) -> Limits:
+    """A feature that the engine lacks is refused if a flag asks for it, and else turned off."""
+    slides = settings.context_shift == "slide"
+    if slides:
+        _require(Feature.SLIDE, "--context-shift slide", backend, spec)
+    if settings.speculate in ("ngram", "mtp"):
+        _require(Feature.DRAFTS, "--speculate", backend, spec)
+    features = backend.support_for(spec).features
+    limits = size_for(
+        spec,
+        backend.device,
+        lanes=settings.parallel,
+        dtype=settings.dtype,
+        ctx=settings.ctx,
+        cache_bytes=settings.cache_memory,
+        speculate=settings.speculate if Feature.DRAFTS in features else "off",
+        deterministic=settings.deterministic,
+        slides=slides,
+        tp_size=settings.tensor_parallel,
+    )
+    return replace(
+        limits,
+        lookahead=limits.lookahead and Feature.LOOKAHEAD in features,
+        archives=settings.disk_cache > 0 and Feature.DISK_CACHE in features,
+    )
 
 
 def choose_drafts(settings: Settings, files: ModelFiles) -> tuple[list[Path], bool]:
     """The weight files, and whether drafts come from an MTP head in them."""
-    weights = [*files.weights(), *filter(None, [settings.mtp_head])]
-    searched = weights[-1:] if settings.mtp_head else weights
-    found = any(name.endswith("mtp.fc.weight") for path in searched for name in tensor_names(path))
-    found &= files.spec.delta is not None
-    if not found and (settings.speculate == "mtp" or settings.mtp_head):
+    weights = files.weights()
+    if settings.mtp_head:
+        weights.append(settings.mtp_head)
+        stored = _holds_mtp_head(settings.mtp_head)
+    else:
+        stored = any(_holds_mtp_head(path) for path in weights)
+    if stored and files.spec.mtp_head:
+        drafts = speculates(settings.speculate, settings.deterministic)
+        return weights, drafts and settings.speculate != "ngram"
+    if settings.speculate == "mtp" or settings.mtp_head:
         raise StartupError(
-            f"{settings.mtp_head or files.name} has no Qwen3.5 MTP head"
-            " (MLX conversions drop it): use"
-            " --speculate ngram, or give a file with the original's mtp.* tensors as --mtp-head"
+            f"{settings.mtp_head or files.name} has no Qwen3.5 MTP head (MLX conversions drop it):"
+            " use --speculate ngram, or give a file with the original's mtp.* tensors as --mtp-head"
         )
-    drafts = speculates(settings.speculate, settings.deterministic)
-    return weights, found and drafts and settings.speculate != "ngram"
+    return weights, False
 
 
-def open_service(settings: Settings, backend: Backend, replica: int | None = None) -> Service:
-    files, slides = find_model(settings, backend), settings.context_shift == "slide"
-    sizes = backend.device, settings.parallel, settings.dtype, settings.ctx, settings.cache_memory
-    modes = settings.speculate, settings.deterministic, slides, settings.tensor_parallel
-    size_for(files.spec, *sizes, *modes)  # before the weights download
-    model = Model.load(files, settings.chat_template)
-    weights, mtp = choose_drafts(settings, files)
-    spec = replace(files.as_stored(weights), mtp=mtp)
-    model, limits = replace(model, spec=spec), size_for(spec, *sizes, *modes)
-    limits = replace(limits, archives=bool(settings.disk_cache) and not spec.generic)
-    form = precision(
-        spec,
-        limits,
-        f"{backend.name} {backend.device.name}" + f" x{limits.tp_size}" * (limits.tp_size > 1),
-    )
-    folder = _open_folder(settings, files, weights, form) if limits.archives else None
-    sizes_saved = spec.token_bytes(limits.itemsize), spec.checkpoint_bytes(limits.itemsize)
-    records, states = (Records(folder), States(folder, *sizes_saved)) if folder else (None, None)
+def _holds_mtp_head(path: Path) -> bool:
+    return any(name.endswith("mtp.fc.weight") for name in tensor_names(path))
+
+
+def _check_layers_and_formats(backend: Backend, spec: ModelSpec) -> None:
+    support = backend.support_for(spec)
+    lacking = [str(kind) for kind in spec.kinds - support.kinds]
+    lacking += [f"{row.name} quantisation" for row in spec.formats - support.formats]
+    if lacking:
+        raise StartupError(
+            f"{min(lacking)} is not supported by the {backend.name} engine: use another --backend"
+        )
+
+
+def _require(feature: Feature, flag: str, backend: Backend, spec: ModelSpec) -> None:
+    if feature not in backend.support_for(spec).features:
+        raise StartupError(
+            f"this model runs on {_engine_name(backend, spec)}, which cannot do {flag}: drop it"
+        )
+
+
+def _engine_name(backend: Backend, spec: ModelSpec) -> str:
+    return "mlx-lm's own code" if spec.generic else f"the {backend.name} engine"
+
+
+def _assemble(
+    settings: Settings,
+    backend: Backend,
+    *,
+    files: ModelFiles,
+    weights: list[Path],
+    model: Model,
+    limits: Limits,
+    replica: int | None,
+) -> Service:
+    """Make the parts of a service, and join them."""
+    spec = model.spec
+    folder = records = states = None
+    if limits.archives:
+        about = {
+            "model": files.name,
+            "precision": precision(spec, limits, f"{backend.name} {backend.device.name}"),
+        }
+        name = _binding(settings, files, weights, about["precision"])
+        root = states_folder(cache_dir())
+        log.info("disk cache of up to %s in %s", show_bytes(settings.disk_cache), root)
+        folder = Folder(root, name, about, settings.disk_cache, settings.disk_rate)
+        records = Records(folder)
+        states = States(
+            folder, spec.token_bytes(limits.itemsize), spec.checkpoint_bytes(limits.itemsize)
+        )
     planner = Planner(
         limits, settings.history, settings.transient_tag, settings.context_shift, records
     )
+    _log_setup(settings, backend, model, limits, planner)
+    _log_warnings(settings, backend, model, limits, planner)
+
+    def make_engine() -> Engine:
+        engine = backend.load(weights, spec, limits)
+        log.info("weights loaded; compiling")
+        engine.warm_up()
+        return engine
+
+    return Service(
+        model=model,
+        limits=limits,
+        backend=backend,
+        planner=planner,
+        worker=Worker(make_engine, limits, states),
+        thinking=settings.thinking,
+        max_queue=settings.max_queue,
+        folder=folder,
+        replica=replica,
+    )
+
+
+def _binding(settings: Settings, files: ModelFiles, weights: list[Path], precision: str) -> str:
+    template = template_source(files, settings.chat_template) or ""
+    return binding(files.folder, weights, template, precision, memos=cache_dir() / "digests")
+
+
+def _log_setup(
+    settings: Settings, backend: Backend, model: Model, limits: Limits, planner: Planner
+) -> None:
+    types: str = limits.dtype
+    if model.spec.bits:
+        types += f", {model.spec.bits}-bit"
     log.info(
-        "backend %s on %s, serving %s in %s",
-        backend.name,
-        backend.device.name,
-        model.name,
-        limits.dtype + (f", {spec.bits}-bit" if spec.bits else ""),
+        "backend %s on %s, serving %s in %s", backend.name, backend.device.name, model.name, types
     )
     log.info(
         "context %d tokens, cache %s, parallel %d, history %s",
@@ -93,59 +209,41 @@ def open_service(settings: Settings, backend: Backend, replica: int | None = Non
         limits.lanes,
         planner.history,
     )
-    drafts = "off" if not limits.draft else "mtp" if mtp else "ngram"
-    log.info(
-        "context shift %s, speculation %s%s",
-        settings.context_shift,
-        drafts,
-        ", deterministic" * limits.deterministic,
-    )
-    if (
-        settings.context_shift == "rebuild"
-        and not planner.prepares_cuts
-        and not limits.deterministic
-    ):
-        log.warning("the cache holds under two contexts, so no cut is prepared while idle")
-    if slides and not planner.prepares_cuts:
-        log.warning("the cache holds under two contexts, so a slide may have to recompute")
+    modes = f"context shift {settings.context_shift}, speculation {_draft_source(limits)}"
+    if limits.deterministic:
+        modes += ", deterministic"
+    log.info("%s", modes)
     if limits.tp_size > 1:
         log.info("tensor parallel over %d ranks, each with a cache of that size", limits.tp_size)
-    if spec.generic:
-        log.warning(
-            "this model runs on mlx-lm's own code, so it lacks speculation, slide, the disk cache,"
-            " tensor parallelism, and batching of requests"
-        )
-    if settings.mtp_head and not mtp:
+
+
+def _draft_source(limits: Limits) -> str:
+    if not limits.draft:
+        return "off"
+    return "mtp" if limits.drafts_from_head else "ngram"
+
+
+def _log_warnings(
+    settings: Settings, backend: Backend, model: Model, limits: Limits, planner: Planner
+) -> None:
+    if not planner.prepares_cuts:
+        if settings.context_shift == "rebuild" and not limits.deterministic:
+            log.warning("the cache holds under two contexts, so no cut is prepared while idle")
+        if limits.slides:
+            log.warning("the cache holds under two contexts, so a slide may have to recompute")
+    # Lookahead is not listed, as no flag or reply shows it.
+    present = backend.support_for(model.spec).features | {Feature.LOOKAHEAD}
+    lacking = [str(feature) for feature in Feature if feature not in present]
+    if lacking:
+        engine = _engine_name(backend, model.spec)
+        log.warning("this model runs on %s, so it lacks %s", engine, _listed(lacking))
+    if settings.mtp_head and not model.spec.mtp:
         log.warning("--mtp-head is not used under these flags")
     if not model.template:
         log.warning("this model has no chat template: chat needs --chat-template")
 
-    def make_engine() -> Engine:
-        engine = backend.load(weights, spec, limits)
-        log.info("weights loaded; compiling")
-        engine.warm_up()
-        return engine
 
-    worker = Worker(make_engine, limits, states)
-    return Service(
-        model,
-        limits,
-        backend,
-        planner,
-        worker,
-        settings.thinking,
-        settings.max_queue,
-        folder,
-        replica,
-    )
-
-
-def _open_folder(settings: Settings, files: ModelFiles, weights: list[Path], form: str) -> Folder:
-    template, root = (
-        template_source(files, settings.chat_template) or "",
-        states_folder(cache_dir()),
-    )
-    name = binding(files.folder, weights, template, form, cache_dir() / "digests")
-    log.info("disk cache of up to %s in %s", show_bytes(settings.disk_cache), root)
-    about = {"model": files.name, "precision": form}
-    return Folder(root, name, about, settings.disk_cache, settings.disk_rate)
+def _listed(items: list[str]) -> str:
+    if len(items) <= 2:
+        return " and ".join(items)
+    return f"{', '.join(items[:-1])}, and {items[-1]}"

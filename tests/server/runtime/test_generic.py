@@ -17,6 +17,7 @@ from twinkv_server.commands.cli import parse
 from twinkv_server.commands.probe.matrix import Probe, table
 from twinkv_server.runtime.backends import select_backend
 from twinkv_server.runtime.startup import find_model
+from twinkv_server.settings import Settings
 
 SMALL = {
     "vocab_size": 832,
@@ -30,7 +31,11 @@ SMALL = {
     "rms_norm_eps": 1e-6,
 }
 CONFIGS = {
-    "gemma3_text": {"sliding_window": 8, "sliding_window_pattern": 2},
+    "olmo3": {
+        "sliding_window": 8,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "rope_theta": 10000.0,
+    },
     "mamba": {
         "state_size": 8,
         "conv_kernel": 4,
@@ -92,7 +97,10 @@ def test_warm_equals_cold_and_stock_mlx_lm(folder, caplog):
     logits = load_model(folder)[0](mx.array([tokens]))[0, -1]
     best = (logits - mx.logsumexp(logits)).max().item()
     assert ours.choices[0].logprobs.token_logprobs == [pytest.approx(best, abs=1e-3)]
-    assert "lacks speculation" in caplog.text
+    assert (
+        "this model runs on mlx-lm's own code, so it lacks speculation, slide, the disk cache,"
+        " tensor parallelism, and batching of requests"
+    ) in caplog.text
 
 
 def test_rebuild_goes_on_past_the_context(folder):
@@ -109,7 +117,10 @@ def test_rebuild_goes_on_past_the_context(folder):
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [(["jax"], "--backend mlx"), (["mlx", "--speculate", "ngram"], "cannot do --speculate")],
+    [
+        (["jax"], "--backend mlx"),
+        (["mlx", "--speculate", "ngram"], "cannot do --speculate"),
+    ],
 )
 def test_what_it_cannot_do_stops_start_up(folder, flags, cause):
     with pytest.raises(StartupError, match=cause), serving(folder, "--backend", *flags):
@@ -117,13 +128,12 @@ def test_what_it_cannot_do_stops_start_up(folder, flags, cause):
 
 
 def test_a_model_is_sized_before_its_weights_are_there(tmp_path):
-    text = SMALL | CONFIGS["gemma3_text"] | {"model_type": "gemma3_text"}
-    config = {"model_type": "gemma3", "vocab_size": 832, "text_config": text}
+    config = SMALL | CONFIGS["olmo3"] | {"model_type": "olmo3"}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    spec = find_model(parse(["serve", str(tmp_path)]), select_backend("mlx", tmp_path)).spec
-    assert (spec.vocab, spec.token_bytes(2)) == (832, 2 * 2 * 2 * 16 * 2) and spec.checkpoint_bytes(
-        2
-    )
+    spec = find_model(Settings(model=str(tmp_path)), select_backend("mlx", tmp_path)).spec
+    assert spec.generic and spec.vocab == 832
+    assert spec.token_bytes(2) == 2 * 2 * 2 * 16 * 2  # two of the layers keep every token
+    assert spec.checkpoint_bytes(2) > 0
 
 
 @pytest.mark.slow

@@ -1,0 +1,105 @@
+"""Start-up and the docs follow what the engines declare. No engine is loaded."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+
+from tests.support.models import FIXTURES, HYBRID, ROOT
+from twinkv_common.errors import StartupError
+from twinkv_common.model.families import FAMILIES
+from twinkv_common.model.sizing import Device
+from twinkv_common.model.support import FULL_SUPPORT, Feature, Kind
+from twinkv_jax import support as jax_support
+from twinkv_mlx import support as mlx_support
+from twinkv_server.runtime.backends import Backend, GenericPath
+from twinkv_server.runtime.startup import choose_limits, find_model
+from twinkv_server.settings import Settings
+
+DEVICE = Device("cuda", "", 2**34, asynchronous=True)
+JAX = Backend("JAX", DEVICE, load=None, support=jax_support.SUPPORT)
+MLX = Backend(
+    "MLX",
+    DEVICE,
+    load=None,
+    support=mlx_support.SUPPORT,
+    generic=GenericPath(support=mlx_support.GENERIC_SUPPORT, measure=lambda folder, spec: spec),
+)
+
+
+def limits_for(backend, folder, **flags):
+    settings = Settings(model=str(folder), **flags)
+    return choose_limits(settings, backend, find_model(settings, backend).spec)
+
+
+def accepts(backend, folder, **flags):
+    try:
+        limits_for(backend, folder, **flags)
+    except StartupError:
+        return False
+    return True
+
+
+def without(**removed):
+    left = {name: getattr(FULL_SUPPORT, name) - items for name, items in removed.items()}
+    return Backend("lesser", DEVICE, load=None, support=replace(FULL_SUPPORT, **left))
+
+
+def documented_models():
+    """Each `model_type` in the table of models, with its cells from "Engines" on."""
+    page = (ROOT / "docs" / "serving.md").read_text()
+    table = page[page.index("| `model_type` |") :].split("\n\n")[0]
+    for row in table.splitlines()[2:]:
+        names, *cells = (cell.strip() for cell in row.strip("|").split("|"))
+        for name in re.findall(r"`(\w+)`", names) or ["any other"]:
+            yield name, cells
+
+
+def test_the_table_of_models_has_every_family():
+    assert {name for name, _ in documented_models()} == {*FAMILIES, "any other"}
+
+
+@pytest.mark.parametrize(("name", "cells"), list(documented_models()))
+def test_the_table_of_models_says_what_start_up_does(name, cells, tmp_path):
+    config = {}
+    if name in FAMILIES:
+        fixture = FIXTURES / "golden" / name.removesuffix("_text")
+        config = json.loads((fixture / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": name}))
+    engines, _, slide, drafts, the_rest = cells
+    backends = [backend for backend in (JAX, MLX) if accepts(backend, tmp_path)]
+    assert backends == {"both": [JAX, MLX], "MLX": [MLX]}[engines]
+    for backend in backends:
+        spec = find_model(Settings(model=str(tmp_path)), backend).spec
+        support = backend.support_for(spec)
+        assert accepts(backend, tmp_path, context_shift="slide") == (slide == "yes")
+        assert accepts(backend, tmp_path, speculate="ngram") == ("`ngram`" in drafts)
+        assert bool(spec.mtp_head and Kind.MTP_HEAD in support.kinds) == ("`mtp`" in drafts)
+        assert {
+            limits_for(backend, tmp_path).archives,
+            accepts(backend, tmp_path, tensor_parallel=2),
+            Feature.BATCHING in support.features,
+        } == {the_rest == "yes"}
+
+
+@pytest.mark.parametrize(
+    ("removed", "flags", "cause"),
+    [
+        ({"kinds": {Kind.GATED_DELTA}}, {}, "the gated delta rule is not supported by the lesser"),
+        ({"formats": FULL_SUPPORT.formats}, {"quantize": 8}, "MLX affine quantisation is not"),
+        ({"features": {Feature.DRAFTS}}, {"speculate": "mtp"}, "cannot do --speculate"),
+        ({"features": {Feature.SLIDE}}, {"context_shift": "slide"}, "cannot do --context-shift"),
+        ({"features": {Feature.TENSOR_PARALLEL}}, {"tensor_parallel": 2}, "cannot do --tensor"),
+    ],
+)
+def test_what_an_engine_does_not_declare_is_refused_by_name(removed, flags, cause):
+    with pytest.raises(StartupError, match=cause):
+        limits_for(without(**removed), HYBRID, **flags)
+
+
+def test_a_default_that_an_engine_does_not_declare_is_turned_off():
+    full = limits_for(without(), HYBRID)
+    assert full.draft and full.lookahead and full.archives
+    bare = limits_for(without(features=set(Feature)), HYBRID)
+    assert not (bare.draft or bare.lookahead or bare.archives)
