@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hub, and reads its small ones."""
 
+import codecs
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,8 @@ _SMALL_FILES = [
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """A model's folder and what its config says. Any thread may use it."""
+
     source: str  # as the user named it
     folder: Path
     spec: ModelSpec
@@ -45,6 +48,7 @@ class ModelFiles:
 
     @property
     def name(self) -> str:
+        """What clients call the model."""
         return self.folder.resolve().name if self._is_local else self.source
 
     @property
@@ -52,31 +56,36 @@ class ModelFiles:
         return self.folder == Path(self.source).expanduser()
 
     def settings(self, filename: str) -> dict[str, Any]:
-        """An optional JSON file."""
+        """One of the model's JSON files, or nothing if the model lacks it."""
         path = self.folder / filename
         return _read_json(path) if path.exists() else {}
 
-    def as_stored(self, weights: list[Path]) -> ModelSpec:
-        """A config does not list the matrices that its conversion left unpacked."""
-        if not (given := self.spec.quantization) or not given.stored:
-            return self.spec
-        names = {plain_name(name) for path in weights for name in tensor_names(path)}
-        plain = {
-            (name, None)
-            for name in self.spec.packings
-            if f"{name.removesuffix('weight')}scales" not in names
-        }
-        return replace(self.spec, quantization=replace(given, exceptions=given.exceptions | plain))
-
     def weights(self) -> list[Path]:
-        shards = self.settings("model.safetensors.index.json").get("weight_map", {})
-        names = sorted(set(shards.values())) or ["model.safetensors"]
+        """The weight files, downloaded if need be. A missing or damaged one is refused."""
+        weight_map = self.settings("model.safetensors.index.json").get("weight_map", {})
+        names = sorted(set(weight_map.values())) or ["model.safetensors"]
         folder = self.folder if self._is_local else _download(self.source, names)
         for name in names:
             if not (folder / name).exists():
                 raise StartupError(f"{self.source} lacks {name}: get the model's safetensors")
-            tensor_names(folder / name)
+            tensor_names(folder / name)  # to check the file's header
         return [folder / name for name in names]
+
+    def as_stored(self, weights: list[Path]) -> ModelSpec:
+        """The spec, with what only the weight files can tell."""
+        stored = {plain_name(name) for path in weights for name in tensor_names(path)}
+        spec = self.spec
+        if spec.tied_by_files:
+            spec = replace(spec, tied="lm_head.weight" not in stored)
+        if not spec.quantization or not spec.quantization.stored:
+            return spec
+        # A config does not list the matrices that its conversion left unpacked.
+        exceptions = dict(spec.quantization.exceptions)
+        for name in spec.packings:
+            if f"{name.removesuffix('.weight')}.scales" not in stored:
+                exceptions[name] = None
+        quantization = replace(spec.quantization, exceptions=frozenset(exceptions.items()))
+        return replace(spec, quantization=quantization)
 
 
 def tensor_names(path: Path) -> list[str]:
@@ -91,7 +100,9 @@ def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
         # Windows editors add a byte-order mark, and some save UTF-16.
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return data.decode("utf-16")
+        return data.decode("utf-8-sig")
     except OSError as error:
         raise StartupError(f"cannot read {path} ({error.strerror}): check the path") from error
     except UnicodeError as error:
@@ -100,6 +111,7 @@ def read_text(path: Path) -> str:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write `path` into a message for the user."""
     try:
         yield
     except OSError as error:

@@ -43,6 +43,7 @@ class ModelSpec(OldAttributes):
     layers: tuple[Layer, ...] = field(hash=False)
     norm: Norm
     tied: bool = False  # whether the embedding is also the output matrix
+    tied_by_files: bool = False  # whether an output matrix in the files, or none, overrides `tied`
     embedding_scale: float = 1.0  # on the embeddings that enter the first layer
     mtp_head: MtpHead | None = field(default=None, hash=False)  # the one that the family may have
     mtp: bool = False  # whether that head is loaded

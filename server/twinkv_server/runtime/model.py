@@ -16,7 +16,7 @@ from ..templates.template import ChatTemplate
 from ..tokenizing.tokenizer import Tokenizer
 from ..tokenizing.vocabularies import load_vocabulary
 
-_DEFAULTS = {  # with the range that each may take
+_SAMPLING_RANGES = {  # the settings that generation_config.json may give
     "temperature": (0, 100),
     "top_k": (0, 2**24),
     "top_p": (0, 1),
@@ -29,6 +29,8 @@ _DEFAULTS = {  # with the range that each may take
 
 @dataclass(frozen=True)
 class Model:
+    """The text side of a served model. The event loop and the thread pool share it."""
+
     name: str
     spec: ModelSpec
     tokenizer: Tokenizer
@@ -39,42 +41,61 @@ class Model:
 
     @staticmethod
     def load(files: ModelFiles, chat_template: Path | None = None) -> "Model":
-        config = files.settings("tokenizer_config.json")
-        tokenizer = Tokenizer(load_vocabulary(files.folder, config))
+        tokenizer_config = files.settings("tokenizer_config.json")
+        tokenizer = Tokenizer(load_vocabulary(files.folder, tokenizer_config))
         if len(tokenizer.vocabulary.pieces) > files.spec.vocab:
             raise StartupError("the tokenizer has more tokens than the model: use the model's own")
-        special = {
-            key: value["content"] if isinstance(value, dict) else value
-            for key, value in config.items()
-            if key.endswith("_token") and isinstance(value, dict | str)
-        }
+        special_tokens = _special_tokens(tokenizer_config)
         source = template_source(files, chat_template)
-        generation, model_config = map(files.settings, ("generation_config.json", "config.json"))
-        stops = {tokenizer.vocabulary.controls.get(special.get("eos_token", ""))}
-        for settings in (generation, model_config, model_config.get("text_config", {})):
-            eos = settings.get("eos_token_id")
-            stops.update(eos if isinstance(eos, list) else [eos])
-        stop_tokens = frozenset(token for token in stops if token is not None)
+        stop_tokens = _stop_tokens(files, tokenizer, special_tokens.get("eos_token", ""))
         return Model(
-            files.name,
-            files.spec,
-            tokenizer,
-            None if source is None else ChatTemplate(source, tokenizer, special),
-            stop_tokens,
-            _default_sampling(generation),
-            Grammars(tokenizer, files.spec.vocab, stop_tokens),
+            name=files.name,
+            spec=files.spec,
+            tokenizer=tokenizer,
+            template=None if source is None else ChatTemplate(source, tokenizer, special_tokens),
+            stop_tokens=stop_tokens,
+            sampling=_default_sampling(files.settings("generation_config.json")),
+            grammars=Grammars(tokenizer, files.spec.vocab, stop_tokens),
         )
 
 
+def _special_tokens(tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
+    """The text of `bos_token` and its like, which templates use."""
+    tokens = {}
+    for key, value in tokenizer_config.items():
+        if not key.endswith("_token"):
+            continue
+        if isinstance(value, dict):
+            tokens[key] = value["content"]
+        elif isinstance(value, str):
+            tokens[key] = value
+    return tokens
+
+
+def _stop_tokens(files: ModelFiles, tokenizer: Tokenizer, eos_text: str) -> frozenset[int]:
+    """Every end token that any of the model's files names, as the files often disagree."""
+    tokens = {tokenizer.vocabulary.controls.get(eos_text)}
+    generation = files.settings("generation_config.json")
+    config = files.settings("config.json")
+    for settings in (generation, config, config.get("text_config", {})):
+        eos = settings.get("eos_token_id")
+        if isinstance(eos, list):
+            tokens.update(eos)
+        else:
+            tokens.add(eos)
+    return frozenset(token for token in tokens if token is not None)
+
+
 def _default_sampling(generation: Mapping[str, Any]) -> Sampling:
-    given = {key: generation[key] for key in _DEFAULTS if generation.get(key) is not None}
-    for key, value in given.items():
-        low, high = _DEFAULTS[key]
-        if (
-            not isinstance(value, int if key == "top_k" else int | float)
-            or not low <= value <= high
-        ):
+    defaults: dict[str, Any] = {}
+    for key, (low, high) in _SAMPLING_RANGES.items():
+        value = generation.get(key)
+        if value is None:
+            continue
+        types = (int,) if key == "top_k" else (int, float)
+        if not isinstance(value, types) or not low <= value <= high:
             raise StartupError(f"{key} is {value!r} in generation_config.json: use {low} to {high}")
+        defaults[key] = value
     if generation.get("do_sample") is False:
-        given["temperature"] = 0
-    return Sampling(**given)
+        defaults["temperature"] = 0
+    return Sampling(**defaults)

@@ -7,7 +7,13 @@ import psutil
 
 
 def peak_resident_bytes(pid: int) -> int:
-    """Without Linux's `/proc`, just what is resident now. `getrusage` counts a parent's peak."""
+    """The most memory that the process has held, or without Linux's `/proc`, what it holds.
+
+    `getrusage` would not do, as it counts the peak of the process's parent too.
+    """
     status = Path(f"/proc/{pid}/status")
-    found = status.exists() and re.search(r"VmHWM:\s*(\d+) kB", status.read_text())
-    return int(found[1]) * 1024 if found else int(psutil.Process(pid).memory_info().rss)
+    if status.exists():
+        peak = re.search(r"VmHWM:\s*(\d+) kB", status.read_text())
+        if peak:
+            return int(peak[1]) * 1024
+    return int(psutil.Process(pid).memory_info().rss)

@@ -49,7 +49,8 @@ def read(config: Config) -> ModelSpec:
         "sliding_attention": _layer(config, _sliding_attention(config)),
     }
     spec = parts.model(config, [by_type[name] for name in _layer_types(config)], "always")
-    return replace(spec, embedding_scale=spec.width**0.5)
+    # Some MLX conversions store an output matrix of their own, and their configs do not say so.
+    return replace(spec, embedding_scale=spec.width**0.5, tied_by_files=True)
 
 
 def _layer_types(config: Config) -> list[str]:
