@@ -8,63 +8,86 @@ from .tokenizer import Tokenizer
 
 
 class Detokenizer:
+    """Decodes one reply. The event loop pushes each token to it, so `push` has to be cheap.
+
+    Text is held while it may be the start of a stop string, and released once it cannot be.
+    """
+
     def __init__(
         self, tokenizer: Tokenizer, stops: Sequence[str] = (), markers: Sequence[str] = ()
     ) -> None:
-        """Special tokens spell nothing, unless they are part of one of the `markers`."""
-        self._markers = [marker.encode() for marker in markers]
+        """Special tokens give no text, unless they are part of one of the parser's `markers`."""
+        self.stopped_at: str | None = None  # The stop string that has ended the reply.
         self._tokenizer = tokenizer
+        self._special_tokens = tokenizer.vocabulary.special
         self._stops = stops
+        self._markers = [marker.encode() for marker in markers]
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._tokens: list[int] = []
+        self._held = ""
         self._released: list[str] = []
         self._released_length = 0
-        self._held = ""
-        self._tokens: list[int] = []
-        self._bounds = [(0, 0)]  # (characters, tokens) wherever both end together
-        self.stopped_at: str | None = None
+        # A boundary is a place where both a token and a character end. These two lists have the
+        # number of characters, and of tokens, that come before each one.
+        self._boundary_characters = [0]
+        self._boundary_tokens = [0]
 
     def push(self, token: int) -> str:
-        """The text that this token lets out."""
-        self._tokens.append(token)
-        piece, special = self._tokenizer.piece(token), self._tokenizer.vocabulary.special
-        if token not in special or any(piece in marker for marker in self._markers):
-            self._held += self._decoder.decode(piece)
-        if not self._decoder.getstate()[0]:
-            self._bounds.append((self._released_length + len(self._held), len(self._tokens)))
-        if found := [(at, stop) for stop in self._stops if (at := self._held.find(stop)) >= 0]:
-            at, self.stopped_at = min(found)
-            self._held = self._held[:at]
+        """Add a token, and return the text that it releases."""
+        self._decode(token)
+        if not self._stops:
+            return self._release(len(self._held))
+        matches = [(self._held.find(stop), stop) for stop in self._stops if stop in self._held]
+        if matches:
+            start, self.stopped_at = min(matches)
+            self._held = self._held[:start]
             return self.flush()
-        return self._release(min(map(self._possible_start, self._stops), default=len(self._held)))
+        return self._release(min(map(self._partial_match_start, self._stops)))
 
     def flush(self) -> str:
-        """At the end: a false start of a stop string is let out, and half a character is not."""
+        """Release the held text at the end of a reply. An incomplete character is dropped."""
         return self._release(len(self._held))
 
     @property
     def whole_tokens(self) -> int:
         """How many tokens have had all their text released."""
-        return self._last_bound()[1]
+        return self._boundary_tokens[self._last_released_boundary()]
 
     def spelling(self) -> list[int]:
-        """Tokens for just the released text: those sampled, but for one that a stop string cut."""
-        characters, count = self._last_bound()
-        rest = "".join(self._released)[characters:]
-        return self._tokens[:count] + self._tokenizer.encode_fragment(rest)
+        """Tokens that spell exactly the released text.
 
-    def _last_bound(self) -> tuple[int, int]:
-        return self._bounds[
-            bisect_right(self._bounds, (self._released_length, len(self._tokens))) - 1
-        ]
+        They are the sampled ones, except that text from a partly released token is encoded again.
+        """
+        boundary = self._last_released_boundary()
+        sampled = self._tokens[: self._boundary_tokens[boundary]]
+        rest = "".join(self._released)[self._boundary_characters[boundary] :]
+        return sampled + self._tokenizer.encode_fragment(rest)
 
-    def _possible_start(self, stop: str) -> int:
-        at = self._held.find(stop[0])
-        while at >= 0 and not stop.startswith(self._held[at:]):
-            at = self._held.find(stop[0], at + 1)
-        return at if at >= 0 else len(self._held)
+    def _decode(self, token: int) -> None:
+        self._tokens.append(token)
+        piece = self._tokenizer.piece(token)
+        if token not in self._special_tokens or any(piece in marker for marker in self._markers):
+            self._held += self._decoder.decode(piece)
+        undecoded_bytes, _ = self._decoder.getstate()
+        if not undecoded_bytes:
+            self._boundary_characters.append(self._released_length + len(self._held))
+            self._boundary_tokens.append(len(self._tokens))
 
-    def _release(self, count: int) -> str:
-        text, self._held = self._held[:count], self._held[count:]
+    def _last_released_boundary(self) -> int:
+        return bisect_right(self._boundary_characters, self._released_length) - 1
+
+    def _partial_match_start(self, stop: str) -> int:
+        """Where the held text ends with the start of `stop`, or its length if it does not."""
+        start = self._held.find(stop[0])
+        while start >= 0:
+            if stop.startswith(self._held[start:]):
+                return start
+            start = self._held.find(stop[0], start + 1)
+        return len(self._held)
+
+    def _release(self, length: int) -> str:
+        text = self._held[:length]
+        self._held = self._held[length:]
         self._released.append(text)
         self._released_length += len(text)
         return text

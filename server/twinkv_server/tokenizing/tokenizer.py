@@ -1,4 +1,8 @@
-"""Text to tokens and back, keeping what people wrote apart from a template's control strings."""
+"""Text to tokens and back, keeping what people wrote apart from a template's control strings.
+
+A control string, such as `<|im_end|>` or `<think>`, has a token of its own. A segment is one
+control string and the text up to the next. No token crosses segments, so each is encoded alone.
+"""
 
 import re
 import secrets
@@ -10,72 +14,116 @@ import cachetools
 from .vocabularies import Vocabulary
 
 _CACHED_TOKENS = 2_000_000
-# Breaks a control string while a template handles it. Letters survive any Jinja filter.
-_BREAK = "x" + secrets.token_hex(12)
+_CACHE_ENTRY_OVERHEAD = 32  # in tokens
+
+# `escape` puts this inside a control string so that `encode` does not recognise it, and `encode`
+# takes it out again. It is random so that no client can write it, and it has only letters and
+# digits so that it survives a template's filters.
+_ESCAPE = "x" + secrets.token_hex(12)
 
 
 class Tokenizer:
+    """One model's tokenizer. The thread pool encodes with it, and the event loop decodes."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         controls = vocabulary.controls
-        self._control_ids = frozenset(controls.values())
-        self._any_control = _pattern(controls)
-        self._special = _pattern(text for text, n in controls.items() if n in vocabulary.special)
-        self._by_piece = {
-            p: n for n, p in enumerate(vocabulary.pieces) if n not in self._control_ids
+        self._control_tokens = frozenset(controls.values())
+        self._control_pattern = _any_of(controls)
+        self._special_pattern = _any_of(
+            text for text, token in controls.items() if token in vocabulary.special
+        )
+        self._byte_tokens = {
+            ord(piece): token
+            for token, piece in enumerate(vocabulary.pieces)
+            if len(piece) == 1 and token not in self._control_tokens
         }
-        self.adds_space = self._spelling(vocabulary.encode("", "a")) == b" a"
-        # An agent resends its history with every request, so each stretch is encoded once.
-        cache = cachetools.LRUCache[object, list[int]](_CACHED_TOKENS, lambda ids: len(ids) + 32)
-        self._encode_stretch = cachetools.cached(cache, lock=threading.Lock())(self._stretch)
+        # Whether the vocabulary puts a space before a text, as SentencePiece does.
+        self.adds_space = self._decode(vocabulary.encode("", "a")) == b" a"
+        # An agent resends its history with every request, so encoded segments are cached.
+        cache = cachetools.LRUCache[object, list[int]](_CACHED_TOKENS, getsizeof=_cache_cost)
+        cached = cachetools.cached(cache, lock=threading.Lock())
+        self._encode_segment_cached = cached(self._encode_segment)
 
     def escape(self, text: str, keep_markup: bool = False) -> str:
-        """Make control strings ordinary text to `encode`. Markup is the likes of `<think>`."""
-        pattern = self._special if keep_markup else self._any_control
-        return pattern.sub(lambda found: found[0][0] + _BREAK + found[0][1:], text)
+        """Make `encode` treat the control strings in this text as ordinary text.
+
+        `keep_markup` spares those that are not special tokens, such as `<think>`.
+        """
+        if keep_markup:
+            return self._special_pattern.sub(_escaped, text)
+        return self._control_pattern.sub(_escaped, text)
 
     def split(self, text: str) -> list[str]:
-        """Text, then a control string and text in turn."""
-        return self._any_control.split(text)
+        """The text before the first control string, then each control string and its text."""
+        return self._control_pattern.split(text)
 
     def encode(self, text: str) -> list[int]:
-        parts = ["", *self.split(text)]
+        """Encode a prompt, in which each control string that is not escaped becomes its token."""
+        parts = self.split(text)
+        controls = ["", *parts[1::2]]
+        texts = parts[::2]
         tokens: list[int] = []
-        for control, stretch in zip(parts[::2], parts[1::2], strict=True):
-            tokens += self._encode_stretch(control, stretch)
+        for control, following in zip(controls, texts, strict=True):
+            tokens += self._encode_segment_cached(control, following)
         return tokens
 
     def count(self, text: str) -> int:
-        """Of plain text, which is not remembered."""
+        """Count the tokens of plain text, without adding it to the cache."""
         return len(self.vocabulary.encode("", text))
 
     def encode_fragment(self, text: str) -> list[int]:
-        """Tokens that spell exactly this text, to follow other tokens."""
-        tokens = self._stretch("", text)
-        return tokens if self._spelling(tokens) == text.encode() else self._by_bytes(text.encode())
+        """Tokens that spell exactly this text, with no added space, to follow other tokens."""
+        tokens = self._encode_segment("", text)
+        if self._decode(tokens) == text.encode():
+            return tokens
+        return self._encode_bytes(text.encode())
 
     def piece(self, token: int) -> bytes:
-        """A model may have more logits than its tokenizer has pieces."""
-        return self.vocabulary.pieces[token] if token < len(self.vocabulary.pieces) else b""
+        """The bytes that a token spells."""
+        pieces = self.vocabulary.pieces
+        if token >= len(pieces):  # A model may have more logits than its tokenizer has pieces.
+            return b""
+        return pieces[token]
 
-    def _stretch(self, control: str, text: str) -> list[int]:
-        tokens = self.vocabulary.encode(control, text.replace(_BREAK, ""))
-        head = 1 if control else 0
-        if self._control_ids.isdisjoint(tokens[head:]):
+    def _encode_segment(self, control: str, text: str) -> list[int]:
+        tokens = self.vocabulary.encode(control, text.replace(_ESCAPE, ""))
+        if not control:
+            return self._without_control_tokens(tokens)
+        return tokens[:1] + self._without_control_tokens(tokens[1:])
+
+    def _without_control_tokens(self, tokens: list[int]) -> list[int]:
+        """Respell control tokens as bytes. A vocabulary may match them as ordinary pieces too."""
+        if self._control_tokens.isdisjoint(tokens):
             return tokens
-        # A vocabulary may hold control strings as ordinary pieces too, and match them regardless.
-        safe = tokens[:head]
-        for token in tokens[head:]:
-            safe += self._by_bytes(self.piece(token)) if token in self._control_ids else [token]
-        return safe
+        respelled: list[int] = []
+        for token in tokens:
+            if token in self._control_tokens:
+                respelled += self._encode_bytes(self.piece(token))
+            else:
+                respelled.append(token)
+        return respelled
 
-    def _by_bytes(self, data: bytes) -> list[int]:
-        return [self._by_piece[one] for byte in data if (one := bytes([byte])) in self._by_piece]
+    def _encode_bytes(self, data: bytes) -> list[int]:
+        return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]
 
-    def _spelling(self, tokens: Iterable[int]) -> bytes:
+    def _decode(self, tokens: Iterable[int]) -> bytes:
         return b"".join(map(self.piece, tokens))
 
 
-def _pattern(strings: Iterable[str]) -> re.Pattern[str]:
+def _cache_cost(tokens: list[int]) -> int:
+    return len(tokens) + _CACHE_ENTRY_OVERHEAD
+
+
+def _escaped(match: re.Match[str]) -> str:
+    control = match.group()
+    return control[0] + _ESCAPE + control[1:]
+
+
+def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
+    """A pattern that captures the longest of the strings that matches."""
     longest_first = sorted(strings, key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+    alternatives = "|".join(map(re.escape, longest_first))
+    if not alternatives:
+        alternatives = "(?!)"  # This matches nowhere, and an empty pattern would match everywhere.
+    return re.compile(f"({alternatives})")
