@@ -1,4 +1,4 @@
-"""Finds and compiles a chat template, in the Jinja dialect that transformers defines."""
+"""Finds and compiles a chat template, with the additions to Jinja that transformers defines."""
 
 import json
 from datetime import datetime
@@ -7,38 +7,38 @@ from typing import Any, ClassVar, NoReturn
 
 import jinja2
 import jinja2.ext
-import jinja2.runtime
 import jinja2.sandbox
-import jinja2.utils
 
 from twinkv_common.errors import StartupError
 
 from ..model_files import ModelFiles, read_text
 
-_DICT_METHODS = frozenset(dir(dict))
-_OWN_OBJECTS = (jinja2.utils.Namespace, jinja2.runtime.LoopContext)
-
 
 def template_source(files: ModelFiles, override: Path | None) -> str | None:
-    own = files.folder / "chat_template.jinja"
-    if override or own.exists():
-        return read_text(override or own)
+    """The text of `override`, or else of the model's own template, if it has one."""
+    if override:
+        return read_text(override)
+    path = files.folder / "chat_template.jinja"
+    if path.exists():
+        return read_text(path)
     for name in ("tokenizer_config.json", "chat_template.json"):
-        found = files.settings(name).get("chat_template")
-        if isinstance(found, list):
-            found = {entry["name"]: entry["template"] for entry in found}.get("default")
-        if isinstance(found, str):
-            return found
+        source = files.settings(name).get("chat_template")
+        if isinstance(source, list):
+            by_name = {entry["name"]: entry["template"] for entry in source}
+            source = by_name.get("default")
+        if isinstance(source, str):
+            return source
     return None
 
 
 def compile_template(source: str) -> jinja2.Template:
-    environment = _Sandbox(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
+    # A template is a program that comes with a downloaded model, so it runs in Jinja's sandbox.
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise
-    environment.globals["strftime_now"] = lambda form: datetime.now().astimezone().strftime(form)
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = _strftime_now
     try:
         return environment.from_string(source)
     except jinja2.TemplateSyntaxError as error:
@@ -48,31 +48,24 @@ def compile_template(source: str) -> jinja2.Template:
         ) from error
 
 
-class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """Checking each `message.role` and `loop.last` is half the cost of rendering a long history."""
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        kind = type(obj)
-        if kind is dict and attribute not in _DICT_METHODS:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if kind in _OWN_OBJECTS and attribute[0] != "_" and hasattr(obj, attribute):
-            return getattr(obj, attribute)
-        return super().getattr(obj, attribute)
-
-
-class _Generation(jinja2.ext.Extension):
+class _GenerationTag(jinja2.ext.Extension):
     """`{% generation %}` marks a reply for training, and renders as its body."""
 
     tags: ClassVar = {"generation"}  # type: ignore[misc]
 
     def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
+        next(parser.stream)  # Skip the tag's name.
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, and models are trained with neither."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _raise(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
+
+
+def _strftime_now(form: str) -> str:
+    return datetime.now().astimezone().strftime(form)
