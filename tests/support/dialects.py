@@ -1,23 +1,36 @@
 """Tool calls written in each dialect, and a parser run over them."""
 
 import json
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from tests.support import families
 from tests.support.families import DSML, SCHEMA
-from twinkv_server.replies import dialects
 from twinkv_server.replies.blocks import Blocks
+from twinkv_server.replies.dialects import Dialect
+from twinkv_server.replies.dialects.dsml import Dsml
+from twinkv_server.replies.dialects.hermes import Hermes
+from twinkv_server.replies.dialects.llama import Llama
+from twinkv_server.replies.dialects.mistral import Mistral
+from twinkv_server.replies.dialects.xml import Xml
 from twinkv_server.replies.parser import ReplyParser, Syntax
 
+
+class Form(NamedTuple):
+    dialect: Dialect
+    write: Callable  # Takes (name, arguments) pairs, and returns what a model would write.
+
+
 DIALECTS = {
-    "hermes": (dialects.Hermes(), families.hermes),
-    "xml": (dialects.Xml(), families.xml),
-    "llama": (dialects.Llama(), families.llama),
-    "mistral": (dialects.Mistral(), families.mistral),
-    "mistral-list": (dialects.Mistral(), families.mistral_list),
-    "dsml-4.1": (dialects.Dsml(" ", "calls"), families.dsml),
-    "dsml-3.2": (
-        dialects.Dsml("", "function_calls"),
+    "hermes": Form(Hermes(), families.hermes),
+    "xml": Form(Xml(), families.xml),
+    "llama": Form(Llama(), families.llama),
+    "mistral": Form(Mistral(), families.mistral),
+    "mistral-list": Form(Mistral(as_list=True), families.mistral_list),
+    "dsml-4.1": Form(Dsml(space=" ", outer_tag="calls"), families.dsml),
+    "dsml-3.2": Form(
+        Dsml(space="", outer_tag="function_calls"),
         partial(families.dsml, tag=DSML, outer="function_calls"),
     ),
 }
@@ -25,21 +38,33 @@ DIALECTS = {
 
 def syntax(name, **more):
     return Syntax(
-        ("<think>", "</think>"), dialect=DIALECTS[name][0], tools={"read": SCHEMA}, **more
+        thinking=("<think>", "</think>"),
+        dialect=DIALECTS[name].dialect,
+        tools={"read": SCHEMA},
+        **more,
     )
 
 
 def written(name, *arguments):
-    return DIALECTS[name][1]([("read", one) for one in arguments])
+    """One call to `read` for each set of arguments."""
+    return DIALECTS[name].write([("read", one) for one in arguments])
 
 
-def parse(syntax, pieces, cut=False):
-    parser, blocks = ReplyParser(syntax), Blocks()
-    for event in [event for piece in pieces for event in parser.feed(piece)] + parser.end(cut):
+def parse(syntax, pieces, truncated=False):
+    """The blocks of a reply, each as its kind and its content."""
+    parser = ReplyParser(syntax)
+    events = [event for piece in pieces for event in parser.feed(piece)]
+    blocks = Blocks()
+    for event in events + parser.end(truncated):
         blocks.add(event)
-    return [
-        ("call", json.loads(b.text))
-        if b.whole
-        else (b.kind if b.kind != "call" else "broken" if b.broken else "cut", b.text)
-        for b in blocks
-    ]
+    return [_described(block) for block in blocks]
+
+
+def _described(block):
+    if block.kind != "call":
+        return block.kind, block.text
+    if block.whole:
+        return "call", json.loads(block.text)
+    if block.broken:
+        return "broken", block.text
+    return "truncated", block.text

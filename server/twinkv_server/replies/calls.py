@@ -1,4 +1,4 @@
-"""Tool calls under construction: what a dialect writes to, and the JSON that they share."""
+"""Turns the tool calls that a dialect reads into events, with their arguments as JSON."""
 
 import json
 import re
@@ -7,58 +7,78 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from ..events import CallArguments, CallBroken, CallEnd, CallStart, Delta
-from .reader import MalformedError, Reader, Sink, Step
+from .reader import MalformedError
 from .schemas import Schema
 
-# What has been sent cannot be taken back as text, so a call is held until it is whole or long.
+TOOL_NAME = re.compile(r"[\w.:-]*")
+
+# A call that has been sent cannot be taken back if it turns out malformed. So it is held until it
+# is complete, or until its arguments are longer than this.
 _HELD_CHARACTERS = 200
-_IN_STRING = re.compile(r'[^"\\\x00-\x1f]*')
-_BETWEEN_STRINGS = re.compile(r'[^"{}\[\]<]*')
-NAME = re.compile(r"[\w.:-]*")
 
 
 class CallBuilder:
-    """Turns one call after another into events. Only a valid call ever gets its last brace."""
+    """Builds one reply's calls, one after another, on the event loop.
+
+    A dialect gives it a name and the arguments' text, in either order, and then calls `finish`.
+    Only `finish` writes the closing brace, so a client never gets valid JSON for an invalid call.
+    """
 
     def __init__(
         self, tools: Mapping[str, Schema], id_prefix: str, emit: Callable[[Delta], None]
     ) -> None:
-        self.tools, self._id_prefix, self._emit = tools, id_prefix, emit
+        self._tools = tools
+        self._id_prefix = id_prefix
+        self._emit = emit
+        self._reset()
+
+    def _reset(self) -> None:
         self._name = ""
         self._parts: list[str] = []
-        self._size = self._sent = 0  # in characters, and in parts
+        self._characters = 0
+        self._sent_parts = 0
 
     @property
-    def is_out(self) -> bool:
-        return bool(self._name) and self._size > _HELD_CHARACTERS
+    def is_streaming(self) -> bool:
+        """Whether the open call has begun to go to the client."""
+        return bool(self._name) and self._characters > _HELD_CHARACTERS
 
-    def name(self, name: str) -> Schema:
-        if name not in self.tools or self._name:
+    def set_name(self, name: str) -> Schema:
+        """Name the open call, and return the schema of that tool's parameters."""
+        if name not in self._tools or self._name:
             raise MalformedError
         self._name = name
-        if self.is_out:
+        if self.is_streaming:
             self._send()
-        return self.tools[name]
+        return self._tools[name]
 
     def write(self, text: str) -> None:
-        """More of the arguments' JSON text, but for the closing brace."""
+        """Add JSON text to the arguments."""
         if not text:
             return
         self._parts.append(text)
-        self._size += len(text)
-        if self.is_out:
+        self._characters += len(text)
+        if self.is_streaming:
             self._send()
 
-    def write_string(self, text: str) -> None:
-        """More of the inside of a JSON string."""
-        self.write(json.dumps(text, ensure_ascii=False)[1:-1])
+    def write_escaped(self, text: str) -> None:
+        """Add text to the JSON string that is open."""
+        quoted = dump_json(text)
+        self.write(quoted[1:-1])
 
-    def key(self, key: str) -> None:
-        self.write(f"{', ' if self._parts else '{'}{json.dumps(key, ensure_ascii=False)}: ")
+    def write_key(self, key: str) -> None:
+        """Begin the next argument."""
+        if self._parts:
+            self.write(f", {dump_json(key)}: ")
+        else:
+            self.write(f"{{{dump_json(key)}: ")
 
     def finish(self) -> None:
+        """Close the open call and send the rest of it, or raise `MalformedError`."""
+        if not self._name:
+            raise MalformedError
         parts = self._parts or ["{"]
-        if not self._name or not isinstance(load_json("".join(parts) + "}"), dict):
+        if not isinstance(load_json("".join(parts) + "}"), dict):
             raise MalformedError
         self._parts = [*parts, "}"]
         self._send()
@@ -66,84 +86,34 @@ class CallBuilder:
         self._reset()
 
     def abandon(self) -> None:
-        if self.is_out:
+        """Drop the open call, and tell the client if it has seen part of it."""
+        if self.is_streaming:
             self._emit(CallBroken())
         self._reset()
 
     def _send(self) -> None:
-        if not self._sent:
-            self._emit(CallStart(self._id_prefix + secrets.token_hex(12), self._name))
-        if unsent := "".join(self._parts[self._sent :]):
+        if self._sent_parts == 0:
+            self._emit(CallStart(id=self._id_prefix + secrets.token_hex(12), name=self._name))
+        unsent = "".join(self._parts[self._sent_parts :])
+        if unsent:
             self._emit(CallArguments(unsent))
-        self._sent = len(self._parts)
+        self._sent_parts = len(self._parts)
 
-    def _reset(self) -> None:
-        self._name, self._parts, self._size, self._sent = "", [], 0, 0
+
+def dump_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def load_json(text: str) -> Any:
+    """Parse JSON that any client could read, or raise `MalformedError`."""
     try:
-        value = json.loads(text, parse_constant=_refuse)
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # half an emoji, or 1e999
+        value = json.loads(text, parse_constant=_refuse_constant)
+        # Python also parses a lone surrogate and a number such as 1e999. Neither can be written.
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, RecursionError):
         raise MalformedError from None
     return value
 
 
-def _refuse(constant: str) -> NoReturn:
+def _refuse_constant(constant: str) -> NoReturn:
     raise ValueError(constant)
-
-
-def json_call(reader: Reader, call: CallBuilder) -> Step[None]:
-    """`{"name": ..., "arguments": {...}}`, with its members in any order."""
-    yield from reader.expect("{")
-    while True:
-        key = yield from _short_string(reader)
-        yield from reader.expect(":")
-        if key in ("arguments", "parameters"):
-            yield from json_arguments(reader, call)
-        elif key == "name":
-            call.name((yield from _short_string(reader)))
-        elif key in ("type", "id"):
-            yield from _short_string(reader)
-        else:
-            raise MalformedError
-        if (yield from reader.expect(",", "}")) == "}":
-            return
-
-
-def json_arguments(reader: Reader, call: CallBuilder) -> Step[None]:
-    call.write((yield from reader.expect("{")))
-    depth = 1
-    while True:
-        yield from reader.pass_span(_BETWEEN_STRINGS, call.write)
-        mark = yield from reader.take('"', "{", "}", "[", "]")
-        if mark is None:  # the end, or a tag where a brace was due
-            raise MalformedError
-        depth += (mark in "{[") - (mark in "}]")
-        if not depth:
-            if mark != "}":
-                raise MalformedError
-            return
-        call.write(mark)
-        if mark == '"':
-            yield from _rest_of_string(reader, call.write)
-
-
-def _short_string(reader: Reader) -> Step[str]:
-    parts = [(yield from reader.expect('"'))]
-    yield from _rest_of_string(reader, parts.append)
-    return str(load_json("".join(parts)))
-
-
-def _rest_of_string(reader: Reader, sink: Sink) -> Step[None]:
-    while True:
-        yield from reader.pass_span(_IN_STRING, sink)
-        character = yield from reader.character()
-        if character == "\\":
-            sink(character + (yield from reader.character()))
-        elif character == '"':
-            sink(character)
-            return
-        else:  # models often leave a newline unescaped, and its meaning is clear
-            sink(json.dumps(character)[1:-1])

@@ -1,63 +1,85 @@
-"""Parameters that a dialect writes as bare text, typed by the tool's schema."""
+"""Reads the parameters that a dialect writes as bare text between tags, rather than as JSON."""
 
-import json
+import re
+from typing import Any
 
-from .calls import CallBuilder, load_json
-from .reader import MalformedError, Reader, Sink, Step
+from .calls import CallBuilder, dump_json, load_json
+from .reader import MalformedError, Parser, Reader, Sink
 from .schemas import JSON_TYPES
 
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Qwen3.5's template writes
+PARAMETER_NAME = re.compile(r'[^>"\n]*')
+
+# Qwen3.5's template writes these values as Python does, so its models may too.
+_PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 
 
-class Value:
-    """Writes one bare value as JSON: at once where its type is certain, else at its end."""
+def stream_value(
+    reader: Reader, closer: str, next_tags: tuple[str, ...], sink: Sink
+) -> Parser[None]:
+    """Pass on a value, and consume its closing tag.
 
-    def __init__(self, call: CallBuilder, types: set[str]) -> None:
-        self._call, self._types = call, types
-        self._held: list[str] = []
-        self._size = 0
-        self._stream: Sink | None = None
-
-    def write(self, text: str) -> None:
-        self._held.append(text)
-        if self._stream:
-            self._stream(text)
-            return
-        self._size += len(text)
-        if self._size <= len("null"):
-            return
-        if self._types - {"null"} == {"string"}:
-            self._call.write('"')
-            self._stream = self._call.write_string
-        elif self._types and self._types <= {"array", "object"}:
-            self._stream = self._call.write
-        if self._stream:
-            self._stream("".join(self._held))
-
-    def close(self) -> None:
-        text = "".join(self._held)
-        if self._stream and "string" in self._types:
-            self._call.write('"')
-            return
-        if self._stream:
-            load_json(text)  # on its own, or it could smuggle in another parameter
-            return
-        try:
-            value = load_json(_PYTHON_WORDS.get(text.strip(), text))
-        except MalformedError:
-            value = text
-        kind = JSON_TYPES[type(value)]
-        fits = kind in self._types or (kind == "integer" and "number" in self._types)
-        if isinstance(value, str) or ("string" in self._types and not fits):
-            value = text
-        self._call.write(json.dumps(value, ensure_ascii=False))
-
-
-def read_value(reader: Reader, closer: str, followers: tuple[str, ...], sink: Sink) -> Step[None]:
-    """A value ends at a closing tag only if the call goes on after it, so it may hold such tags."""
-    while (yield from reader.until((closer,), sink)):
-        space = yield from reader.space()
-        if (yield from reader.peek(*followers)):
+    A value may itself contain that tag, so it ends only where one of `next_tags` follows.
+    """
+    while (yield from reader.stream_until((closer,), sink)):
+        space = yield from reader.read_space()
+        if (yield from reader.peek(*next_tags)):
             return
         sink(closer + space)
     raise MalformedError
+
+
+class BareValue:
+    """Writes one bare value to a call as JSON, typed by the tool's schema.
+
+    The value streams if the schema leaves no doubt of its type. Otherwise it is held to its end.
+    """
+
+    def __init__(self, call: CallBuilder, types: set[str]) -> None:
+        """`types` are the JSON types that the schema allows. An empty set allows any."""
+        self._call = call
+        self._types = types
+        self._parts: list[str] = []
+        self._characters = 0
+        self._stream: Sink | None = None
+
+    def write(self, text: str) -> None:
+        self._parts.append(text)
+        self._characters += len(text)
+        if self._stream:
+            self._stream(text)
+        elif self._characters > len("null"):  # A shorter value may still turn out to be null.
+            self._start_streaming_if_certain()
+
+    def close(self) -> None:
+        if not self._stream:
+            self._call.write(dump_json(self._typed("".join(self._parts))))
+        elif "string" in self._types:
+            self._call.write('"')
+        else:
+            # The value must be valid on its own, or `[], "other": []` would add a parameter.
+            load_json("".join(self._parts))
+
+    def _start_streaming_if_certain(self) -> None:
+        if self._types - {"null"} == {"string"}:
+            self._call.write('"')
+            self._stream = self._call.write_escaped
+        elif self._types and self._types <= {"array", "object"}:
+            self._stream = self._call.write
+        else:
+            return
+        self._stream("".join(self._parts))
+
+    def _typed(self, text: str) -> Any:
+        """The value that the text spells as JSON, or the text itself where a string is meant."""
+        try:
+            value = load_json(_PYTHON_LITERALS.get(text.strip(), text))
+        except MalformedError:
+            return text
+        if isinstance(value, str):
+            return text  # Strings are written without quotes, so these are part of the value.
+        if "string" in self._types and not self._allows(JSON_TYPES[type(value)]):
+            return text
+        return value
+
+    def _allows(self, json_type: str) -> bool:
+        return json_type in self._types or (json_type == "integer" and "number" in self._types)

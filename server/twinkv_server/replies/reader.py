@@ -1,7 +1,10 @@
 """Input that arrives in pieces, for parsers written as straight-line generators.
 
-A parser yields whenever it needs more, so its result cannot depend on where the pieces were cut.
-Nothing is scanned twice but the few characters that may begin a marker.
+A parser yields whenever it needs more input, so its result cannot depend on how the input was
+split. Only the few characters that may begin a marker are scanned twice, so parsing is linear.
+
+    yield from reader.expect("<function=")
+    name = yield from reader.read_matching(TOOL_NAME)
 """
 
 import re
@@ -10,10 +13,13 @@ from functools import cache
 from typing import TypeVar
 
 T = TypeVar("T")
-Step = Generator[None, None, T]
+# A parser that yields while it waits for input, and returns a T.
+Parser = Generator[None, None, T]
+# A function that is given text as soon as it has been read.
 Sink = Callable[[str], object]
 
 _SPACE = re.compile(r"\s*")
+_ANYTHING = re.compile(r".*", re.DOTALL)
 
 
 class MalformedError(Exception):
@@ -21,85 +27,114 @@ class MalformedError(Exception):
 
 
 class Reader:
+    """A cursor over the text that has arrived so far. It belongs to one reply's parser."""
+
     def __init__(self) -> None:
-        self._text, self._at = "", 0
-        self.ended = False
-        self.consumed: list[str] = []  # a parser clears this where it may want the text back
+        self._text = ""
+        self._position = 0
+        self._ended = False
+        self._since_mark: list[str] = []
 
     def feed(self, text: str) -> None:
-        self._text, self._at = self._text[self._at :] + text, 0
+        self._text = self._text[self._position :] + text
+        self._position = 0
 
-    def peek(self, *options: str) -> Step[str | None]:
-        """The first option that the input goes on with."""
+    def end(self) -> None:
+        """Say that no more input will come, so that no parser waits for any."""
+        self._ended = True
+
+    def mark(self, already_read: str = "") -> None:
+        """Start the text that `text_since_mark` returns, in case a parser has to give it back."""
+        self._since_mark = [already_read]
+
+    def text_since_mark(self) -> str:
+        return "".join(self._since_mark)
+
+    def at_end(self) -> Parser[bool]:
+        while self._position == len(self._text) and not self._ended:
+            yield
+        return self._position == len(self._text)
+
+    def peek(self, *options: str) -> Parser[str | None]:
+        """Return the first of the options that comes next, without consuming it."""
         for option in options:
-            while not self._text.startswith(option, self._at):
-                if self.ended or not option.startswith(
-                    self._text[self._at : self._at + len(option)]
-                ):
-                    break
+            while self._is_undecided(option):
                 yield
-            else:
+            if self._text.startswith(option, self._position):
                 return option
         return None
 
-    def take(self, *options: str) -> Step[str | None]:
+    def accept(self, *options: str) -> Parser[str | None]:
+        """Consume and return the first of the options that comes next, if any does."""
         found = yield from self.peek(*options)
-        self._advance(len(found or ""))
+        if found is not None:
+            self._consume(len(found))
         return found
 
-    def expect(self, *options: str) -> Step[str]:
-        """One of the options, after any whitespace."""
-        yield from self.space()
-        found = yield from self.take(*options)
+    def expect(self, *options: str) -> Parser[str]:
+        """Consume any whitespace and then one of the options, or raise `MalformedError`."""
+        yield from self.read_space()
+        found = yield from self.accept(*options)
         if found is None:
             raise MalformedError
         return found
 
-    def space(self) -> Step[str]:
-        return self.span(_SPACE)
+    def read_character(self) -> Parser[str]:
+        if (yield from self.at_end()):
+            raise MalformedError
+        return self._consume(1)
 
-    def span(self, characters: re.Pattern[str]) -> Step[str]:
+    def read_space(self) -> Parser[str]:
+        return self.read_matching(_SPACE)
+
+    def read_matching(self, characters: re.Pattern[str]) -> Parser[str]:
+        """Return a run of one class of characters, given as `[class]*`."""
         parts: list[str] = []
-        yield from self.pass_span(characters, parts.append)
+        yield from self.stream_matching(characters, parts.append)
         return "".join(parts)
 
-    def pass_span(self, characters: re.Pattern[str], sink: Sink) -> Step[None]:
+    def stream_matching(self, characters: re.Pattern[str], sink: Sink) -> Parser[None]:
         """Pass on a run of one class of characters, given as `[class]*`."""
         while True:
-            found = characters.match(self._text, self._at)
-            assert found
-            sink(self._advance(found.end() - self._at))
-            if self._at < len(self._text) or self.ended:
+            match = characters.match(self._text, self._position)
+            assert match
+            sink(self._consume(match.end() - self._position))
+            if self._position < len(self._text) or self._ended:
                 return
             yield
 
-    def character(self) -> Step[str]:
-        if (yield from self.at_end()):
-            raise MalformedError
-        return self._advance(1)
+    def stream_until(self, stops: tuple[str, ...], sink: Sink) -> Parser[str | None]:
+        """Pass on the text before the first stop, then consume and return that stop.
 
-    def at_end(self) -> Step[bool]:
-        while self._at == len(self._text) and not self.ended:
-            yield
-        return self._at == len(self._text)
-
-    def until(self, stops: tuple[str, ...], sink: Sink) -> Step[str | None]:
-        """Pass on all that comes before the first stop, and take that. None at the end."""
+        Returns None if the input ends first.
+        """
+        ordinary = _characters_that_begin_none_of(stops)
         while True:
-            yield from self.pass_span(_not_starting(stops), sink)
+            yield from self.stream_matching(ordinary, sink)
             if (yield from self.at_end()):
                 return None
-            if stop := (yield from self.take(*stops)):
+            stop = yield from self.accept(*stops)
+            if stop:
                 return stop
-            sink(self._advance(1))
+            sink(self._consume(1))
 
-    def _advance(self, count: int) -> str:
-        text = self._text[self._at : self._at + count]
-        self._at += count
-        self.consumed.append(text)
+    def stream_rest(self, sink: Sink) -> Parser[None]:
+        return self.stream_matching(_ANYTHING, sink)
+
+    def _is_undecided(self, option: str) -> bool:
+        """Whether the unread text is only the start of `option`, and more may follow."""
+        if self._ended or len(self._text) - self._position >= len(option):
+            return False
+        return option.startswith(self._text[self._position :])
+
+    def _consume(self, count: int) -> str:
+        text = self._text[self._position : self._position + count]
+        self._position += count
+        self._since_mark.append(text)
         return text
 
 
 @cache
-def _not_starting(stops: tuple[str, ...]) -> re.Pattern[str]:
-    return re.compile(f"[^{''.join(re.escape(stop[0]) for stop in stops)}]*" if stops else "(?s).*")
+def _characters_that_begin_none_of(stops: tuple[str, ...]) -> re.Pattern[str]:
+    first_characters = "".join(re.escape(stop[0]) for stop in stops)
+    return re.compile(f"[^{first_characters}]*")

@@ -1,6 +1,10 @@
-"""As much of JSON Schema as it takes to type and to constrain a bare value."""
+"""As much of JSON Schema as it takes to type and to constrain a bare value.
 
-from collections.abc import Iterator, Mapping
+Schemas come from clients unchecked, so a part that has the wrong shape is treated as absent.
+"""
+
+from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
 Schema = Mapping[str, Any]
@@ -14,96 +18,125 @@ JSON_TYPES = {
     int: "integer",
     float: "number",
 }
-_MOST_BRANCHES = 256
+
+# Unions that refer to other unions multiply, so a small schema can have very many branches.
+_MAX_EXPANSIONS = 256
 
 
-def branches(schema: Any, root: Schema) -> list[Schema]:
+def branches(schema: object, root: Schema) -> list[Schema]:
     """A schema's alternatives, free of references and unions. Each names one type, or none."""
     found: list[Schema] = []
-    pending: list[tuple[Any, frozenset[str]]] = [(schema, frozenset())]
-    for _ in range(_MOST_BRANCHES):  # references may go round
+    # Each schema is queued with the references that led to it, so that a cycle is followed once.
+    pending: deque[tuple[object, frozenset[str]]] = deque([(schema, frozenset())])
+    for _ in range(_MAX_EXPANSIONS):
         if not pending:
             break
-        one, followed = pending.pop(0)
-        one = dict(one) if isinstance(one, Mapping) else {}
-        if isinstance(pointer := one.pop("$ref", None), str):
+        queued, followed = pending.popleft()
+        current = dict(_as_schema(queued))
+        pointer = current.pop("$ref", None)
+        if isinstance(pointer, str):
             if pointer not in followed:
-                pending.append((_merged(_referent(pointer, root), one), followed | {pointer}))
-        elif key := next((key for key in ("anyOf", "oneOf") if listed(one, key)), None):
-            pending += [(_merged(option, one), followed) for option in one.pop(key)]
-        elif len(listed(one, "allOf")) == 1:
-            pending.append((_merged(one.pop("allOf")[0], one), followed))
-        else:
-            found += _by_type(one)
+                target = _merged(_resolve(pointer, root), current)
+                pending.append((target, followed | {pointer}))
+            continue
+        options = _pop_options(current)
+        if not options:
+            found += _split_by_type(current)
+        for option in options:
+            pending.append((_merged(option, current), followed))
     return found
 
 
-def types_of(schema: Any, root: Schema) -> set[str]:
-    """Empty if some value of any type will do."""
-    types = {branch.get("type", "") for branch in branches(schema, root)}
-    return set() if "" in types else types
-
-
 def parameter_types(name: str, root: Schema) -> set[str]:
-    owns = (
-        properties(branch)[name] for branch in branches(root, root) if name in properties(branch)
-    )
-    return {kind for own in owns for kind in types_of(own, root)}
+    """The JSON types that a tool's schema gives a parameter. Empty if it names none."""
+    types: set[str] = set()
+    for branch in branches(root, root):
+        if name in properties(branch):
+            types |= _types_of(properties(branch)[name], root)
+    return types
 
 
 def properties(schema: Schema) -> Mapping[str, Any]:
-    found = schema.get("properties")
-    return found if isinstance(found, Mapping) else {}
+    return _as_schema(schema.get("properties"))
 
 
-def listed(schema: Schema, key: str) -> list[Any]:
-    value = schema.get(key)
-    return value if isinstance(value, list) else []
-
-
-def rebased(value: Any, name: str) -> Any:
-    """A part of a schema, for a document that holds the whole of it under `$defs/name`."""
+def list_at(schema: Schema, keyword: str) -> list[Any]:
+    value = schema.get(keyword)
     if isinstance(value, list):
-        return [rebased(item, name) for item in value]
-    if not isinstance(value, Mapping):
         return value
-    moved = {
-        key: rebased(item, name) for key, item in value.items() if key not in ("$id", "$schema")
-    }
-    if isinstance(pointer := value.get("$ref"), str) and pointer.startswith("#"):
-        moved["$ref"] = f"#/$defs/{name}{pointer[1:]}"
-    return moved
+    return []
 
 
-def _by_type(schema: dict[str, Any]) -> Iterator[Schema]:
-    values = [schema.pop("const")] if "const" in schema else listed(schema, "enum")
-    kinds = schema.pop("type", None)
+def rebased(part: Any, name: str) -> Any:
+    """A copy of part of a schema, for a document that holds that schema under `$defs/name`."""
+    if isinstance(part, list):
+        return [rebased(item, name) for item in part]
+    if not isinstance(part, Mapping):
+        return part
+    copy = {key: rebased(item, name) for key, item in part.items() if key not in ("$id", "$schema")}
+    pointer = part.get("$ref")
+    if isinstance(pointer, str) and pointer.startswith("#"):
+        copy["$ref"] = f"#/$defs/{name}{pointer.removeprefix('#')}"
+    return copy
+
+
+def _as_schema(value: object) -> Schema:
+    if isinstance(value, Mapping):
+        return value
+    return {}
+
+
+def _types_of(schema: object, root: Schema) -> set[str]:
+    """Empty if any branch allows every type."""
+    types = {branch.get("type", "") for branch in branches(schema, root)}
+    if "" in types:
+        return set()
+    return types
+
+
+def _pop_options(schema: dict[str, Any]) -> list[Any]:
+    """Remove one union from a schema, and return its options. An `allOf` of one counts as one."""
+    for keyword in ("anyOf", "oneOf"):
+        if list_at(schema, keyword):
+            return list(schema.pop(keyword))
+    if len(list_at(schema, "allOf")) == 1:
+        return list(schema.pop("allOf"))
+    return []
+
+
+def _split_by_type(schema: dict[str, Any]) -> list[Schema]:
+    """One schema for each type that this one allows. Listed values override its declared type."""
+    values = list_at(schema, "enum")
+    if "const" in schema:
+        values = [schema.pop("const")]
+    declared = schema.pop("type", None)
     if values:
-        for kind in dict.fromkeys(map(type, values)):
-            yield schema | {
-                "type": JSON_TYPES[kind],
-                "enum": [v for v in values if type(v) is kind],
-            }
-    elif kinds:
-        yield from (
-            schema | {"type": str(kind)} for kind in (kinds if isinstance(kinds, list) else [kinds])
-        )
-    else:
-        yield schema
+        by_type: dict[str, list[Any]] = {}
+        for value in values:
+            by_type.setdefault(JSON_TYPES[type(value)], []).append(value)
+        return [schema | {"type": name, "enum": group} for name, group in by_type.items()]
+    if not declared:
+        return [schema]
+    if not isinstance(declared, list):
+        declared = [declared]
+    return [schema | {"type": str(name)} for name in declared]
 
 
-def _merged(inner: Any, outer: Schema) -> Schema:
-    inner = inner if isinstance(inner, Mapping) else {}
-    both = {**outer, **inner}
-    if "properties" in both:
-        both["properties"] = {**properties(outer), **properties(inner)}
-    if "required" in both:
-        both["required"] = listed(outer, "required") + listed(inner, "required")
-    return both
+def _merged(option: object, outer: Schema) -> Schema:
+    """A union's option or a reference's target, with the keywords that stood beside it."""
+    inner = _as_schema(option)
+    merged = {**outer, **inner}
+    if "properties" in merged:
+        merged["properties"] = {**properties(outer), **properties(inner)}
+    if "required" in merged:
+        merged["required"] = list_at(outer, "required") + list_at(inner, "required")
+    return merged
 
 
-def _referent(pointer: str, root: Schema) -> Any:
-    target: Any = root
-    for part in pointer.split("/")[1:]:
-        target = target.get(part) if isinstance(target, Mapping) else None
+def _resolve(pointer: str, root: Schema) -> object:
+    """What a reference such as `#/$defs/name` points to, or None."""
+    target: object = root
+    _, *path = pointer.split("/")
+    for key in path:
+        target = _as_schema(target).get(key)
     return target

@@ -1,16 +1,19 @@
-"""Reshapes a history that a template would refuse or misread. An agent would replay it for ever."""
+"""Reshapes a history that a template would refuse or misread.
 
-import json
+An agent resends its history with every request, so refusing it once would end the session.
+"""
+
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby, takewhile
-from typing import Any
 
 from twinkv_common.history.conversation import Message
 
-from .traits import Plain, Traits
+from ..replies.calls import dump_json
+from .inputs import JsonObject
+from .traits import Traits
 
-_TOOL_GUIDE = """\
+_HERMES_GUIDE = """\
 You can call these functions:
 <tools>
 {tools}
@@ -22,65 +25,98 @@ To call one, write its name and arguments as JSON, like this:
 
 
 def pair_results(messages: Sequence[Message]) -> tuple[Message, ...]:
-    """Templates pair results with calls by their order. A result with no call becomes user text."""
+    """Put tool results in the order of their calls, which is how templates pair the two."""
     paired: list[Message] = []
-    ids: list[str] = []
-    for role, group in groupby(messages, lambda message: message.role):
+    call_ids: list[str] = []
+    for role, group in groupby(messages, key=lambda message: message.role):
         run = list(group)
         if role == "assistant":
-            ids = [call.id for message in run for call in message.calls]
+            call_ids = [call.id for message in run for call in message.calls]
         elif role == "tool":
-            places = {"": 0} if ids else {}  # a client that names no call keeps its own order
-            places |= {call_id: place for place, call_id in enumerate(ids)}
-            run.sort(key=lambda message: places.get(message.call_id, len(ids)))
-            run = [
-                m if m.call_id in places else replace(m, role="user", call_id=m.call_id or "?")
-                for m in run
-            ]
+            run = _in_call_order(run, call_ids)
         paired += run
     return tuple(paired)
 
 
-def fit(messages: list[Plain], tools: list[Plain], traits: Traits) -> list[Plain]:
-    messages = [m for m in messages if m["role"] != "assistant" or m["content"] or len(m) > 2]
-    head = list(takewhile(lambda message: message["role"] == "system", messages))
-    rest = messages[len(head) :]
-    if not traits.dialect:
-        rest = list(map(_as_hermes_text, rest))
-        if tools:
-            listing = "\n".join(_json(tool["function"]) for tool in tools)
-            head = [_joined([*head, {"content": _TOOL_GUIDE.format(tools=listing)}])]
-    elif traits.dialect.separator is None:
-        rest = [one for message in rest for one in _one_call_each(message)]
-    if not traits.takes_late_system:
-        # It stays in place, since moving it to the head would shift every token.
-        rest = [m | {"role": "user"} if m["role"] == "system" else m for m in rest]
-        head = [_joined(head)] if head else []
-    if not rest or rest[0]["role"] == "assistant":
-        rest.insert(0, {"role": "user", "content": ""})
-    return head + rest
-
-
-def _joined(messages: list[Plain]) -> Plain:
-    return {"role": "system", "content": "\n\n".join(message["content"] for message in messages)}
-
-
-def _as_hermes_text(message: Plain) -> Plain:
-    if message["role"] == "tool":
-        return {
-            "role": "user",
-            "content": f"<tool_response>\n{message['content']}\n</tool_response>",
-        }
-    calls = [
-        f"<tool_call>\n{_json(c['function'])}\n</tool_call>" for c in message.get("tool_calls", ())
+def _in_call_order(results: list[Message], call_ids: list[str]) -> list[Message]:
+    """A result that answers none of the calls comes last, as user text."""
+    positions = {call_id: position for position, call_id in enumerate(call_ids)}
+    if call_ids:
+        # Results that name no call keep the client's order, because the sort is stable.
+        positions.setdefault("", 0)
+    answers = [result for result in results if result.call_id in positions]
+    answers.sort(key=lambda result: positions[result.call_id])
+    # A call id on user text tells the planner that it was a result, so it may not be empty.
+    strays = [
+        replace(result, role="user", call_id=result.call_id or "?")
+        for result in results
+        if result.call_id not in positions
     ]
-    plain = {key: value for key, value in message.items() if key != "tool_calls"}
-    return plain | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+    return answers + strays
 
 
-def _one_call_each(message: Plain) -> list[Plain]:
-    return [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]
+def fit_to_template(
+    messages: list[JsonObject], tools: list[JsonObject], traits: Traits
+) -> list[JsonObject]:
+    """Rewrite whatever a template with these traits has no place for. No input is changed."""
+    messages = [message for message in messages if not _is_empty_reply(message)]
+    system = list(takewhile(lambda message: message["role"] == "system", messages))
+    turns = messages[len(system) :]
+    if not traits.dialect:
+        turns = [_with_tools_as_text(message) for message in turns]
+        if tools:
+            system = [_joined([*system, _hermes_guide(tools)])]
+    elif not traits.dialect.allows_parallel_calls:
+        turns = [part for message in turns for part in _split_calls(message)]
+    if not traits.takes_late_system:
+        # Late system text stays in place, because moving it to the start would shift every token.
+        turns = [_system_as_user(message) for message in turns]
+        if system:
+            system = [_joined(system)]
+    # Some templates refuse a history that does not start with a user's turn.
+    if not turns or turns[0]["role"] == "assistant":
+        turns.insert(0, {"role": "user", "content": ""})
+    return system + turns
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _is_empty_reply(message: JsonObject) -> bool:
+    if message["role"] != "assistant":
+        return False
+    return not (message["content"] or "reasoning_content" in message or "tool_calls" in message)
+
+
+def _joined(system: list[JsonObject]) -> JsonObject:
+    return {"role": "system", "content": "\n\n".join(message["content"] for message in system)}
+
+
+def _hermes_guide(tools: list[JsonObject]) -> JsonObject:
+    listing = "\n".join(dump_json(tool["function"]) for tool in tools)
+    return {"role": "system", "content": _HERMES_GUIDE.format(tools=listing)}
+
+
+def _with_tools_as_text(message: JsonObject) -> JsonObject:
+    """Write a message's calls, or a tool's result, as text in the Hermes dialect."""
+    content = message["content"]
+    if message["role"] == "tool":
+        return {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
+    rewritten = dict(message)
+    parts = []
+    if content:
+        parts.append(content)
+    for call in rewritten.pop("tool_calls", ()):
+        parts.append(f"<tool_call>\n{dump_json(call['function'])}\n</tool_call>")
+    rewritten["content"] = "\n".join(parts)
+    return rewritten
+
+
+def _split_calls(message: JsonObject) -> list[JsonObject]:
+    """One copy of the message for each of its calls."""
+    if "tool_calls" not in message:
+        return [message]
+    return [message | {"tool_calls": [call]} for call in message["tool_calls"]]
+
+
+def _system_as_user(message: JsonObject) -> JsonObject:
+    if message["role"] == "system":
+        return message | {"role": "user"}
+    return message

@@ -1,134 +1,130 @@
 """Renders a `Conversation` with the model's own chat template."""
 
-import json
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from hashlib import blake2b
-from typing import Any
 
 from twinkv_common.cache.tree import common_prefix
 from twinkv_common.errors import RequestError, StartupError
-from twinkv_common.history.conversation import Conversation, Message, ToolCall
+from twinkv_common.history.conversation import Conversation, Message
 
-from ..json_input import repaired
 from ..tokenizing.tokenizer import Tokenizer
+from .inputs import JsonObject, escaped, template_message
 from .jinja import compile_template
-from .repair import fit
-from .traits import Plain, Traits
+from .repair import fit_to_template
+from .traits import probe_traits
 
-# Stand-ins for a message's text, found again in the rendering.
-_FROM, _UNTIL = (f"x{secrets.token_hex(12)}" for _ in range(2))
-_QUESTION, _ANSWER = Message("user", "Why?"), Message("assistant", "Because.")
+# A template cannot render part of a conversation. So one of these placeholders replaces a message's
+# text, and the whole rendering is split where it appears. They are random so that no client can
+# write them.
+_START = "x" + secrets.token_hex(12)
+_END = "x" + secrets.token_hex(12)
+
+_QUESTION = Message("user", "Why?")
+_ANSWER = Message("assistant", "Because.")
 
 
 class ChatTemplate:
-    """The core's `Renderer`."""
+    """A model's chat template with its tokenizer: the planner's `Renderer`.
+
+    The threads of the pool share it. With `after`, a rendering starts where the text of the
+    assistant message at that index ends.
+    """
 
     def __init__(
         self, source: str, tokenizer: Tokenizer, special_tokens: Mapping[str, str]
     ) -> None:
+        """`special_tokens` are variables such as `bos_token`. Raises `StartupError` if unusable."""
         self._template = compile_template(source)
         self._tokenizer = tokenizer
         self._special_tokens = special_tokens
-        self.traits = Traits.of(source, self._probe)
-        try:
-            if _FROM not in self._text(Conversation(()), [Message("user", _FROM)]):
-                raise RequestError("the chat template leaves the messages out")
-        except RequestError as error:
-            raise StartupError(f"{error}: pass a working one with --chat-template") from error
+        self.traits = probe_traits(source, self._try_run)
+        self._check_renders_messages()
 
     def render(self, conversation: Conversation, after: int | None = None) -> list[int] | None:
+        """The prompt's tokens. None if the template gives the message at `after` no place."""
         text = self._text_after(conversation, conversation.messages, after)
+        if text is None:
+            return None
         prefill = self._tokenizer.escape(conversation.prefill, keep_markup=True)
-        return None if text is None else self._tokenizer.encode(text + prefill)
+        return self._tokenizer.encode(text + prefill)
 
     def render_before(self, conversation: Conversation, index: int, after: int | None) -> list[int]:
+        """The prompt's likely tokens up to the text of one message. Empty if that has no place."""
         messages = list(conversation.messages)
-        messages[index] = replace(messages[index], text=_UNTIL)
-        text = self._text_after(conversation, messages, after) or ""
-        return self._tokenizer.encode(text[: max(text.find(_UNTIL), 0)])
+        messages[index] = replace(messages[index], text=_END)
+        text = self._text_after(conversation, messages, after)
+        if text is None or _END not in text:
+            return []
+        before, _, _ = text.partition(_END)
+        return self._tokenizer.encode(before)
 
     def unstable_tail(self, conversation: Conversation) -> int:
-        bare = replace(conversation, tools=())
-        now, later = (
-            self._tokenizer.encode(self._text(bare, messages))
-            for messages in ([_QUESTION], [_QUESTION, _ANSWER, _QUESTION])
+        """How many of the prompt's last tokens the template leaves out of the next turn."""
+        without_tools = replace(conversation, tools=())
+        this_turn = self._tokenizer.encode(self._text(without_tools, [_QUESTION]))
+        next_turn = self._tokenizer.encode(
+            self._text(without_tools, [_QUESTION, _ANSWER, _QUESTION])
         )
-        return len(now) - common_prefix(now, later)
+        return len(this_turn) - common_prefix(this_turn, next_turn)
+
+    def _check_renders_messages(self) -> None:
+        advice = "pass a working one with --chat-template"
+        try:
+            text = self._text(Conversation(messages=()), [Message("user", _START)])
+        except RequestError as error:
+            raise StartupError(f"{error}: {advice}") from error
+        if _START not in text:
+            raise StartupError(f"the chat template leaves the messages out: {advice}")
 
     def _text_after(
         self, conversation: Conversation, messages: Sequence[Message], after: int | None
     ) -> str | None:
         if after is None:
             return self._text(conversation, messages)
-        # Templates cannot render a tail alone, so render it all and cut at a stand-in reply.
-        stand_in = [*messages[:after], Message("assistant", _FROM), *messages[after + 1 :]]
+        marked = [*messages[:after], Message("assistant", _START), *messages[after + 1 :]]
         try:
-            _, *tails = self._text(conversation, stand_in).split(_FROM)
+            text = self._text(conversation, marked)
         except RequestError:
             return None
-        return tails[0] if len(tails) == 1 else None
+        if text.count(_START) != 1:
+            return None
+        _, _, tail = text.partition(_START)
+        return tail
 
     def _text(self, conversation: Conversation, messages: Sequence[Message]) -> str:
-        tools = self._escaped(conversation.tools)
-        plain = fit(list(map(self._plain, messages)), tools, self.traits)
-        options = self._escaped(conversation.template_options)
+        """Render these messages with the conversation's tools and options."""
+        tools = escaped(conversation.tools, self._tokenizer)
+        converted = [template_message(message, self._tokenizer) for message in messages]
+        fitted = fit_to_template(converted, tools, self.traits)
+        if not tools or not self.traits.dialect:
+            tools = None  # Without a dialect, the system text describes them.
+        options = escaped(conversation.template_options, self._tokenizer)
         try:
-            return self._run(plain, tools if tools and self.traits.dialect else None, options)
-        except Exception as error:  # a template is a program, and can raise anything
-            cause = " ".join(str(error).replace(_FROM, "").split())
+            return self._run(fitted, tools, options)
+        except Exception as error:  # A template is a program, and can raise anything.
+            cause = " ".join(str(error).replace(_START, "").split())
             raise RequestError(
                 f"the chat template refuses the messages ({cause})", "messages"
             ) from error
 
-    def _run(self, messages: list[Plain], tools: list[Plain] | None, options: Plain) -> str:
-        given = {"messages": messages, "tools": tools, "add_generation_prompt": True}
-        return self._template.render({**options, **self._special_tokens, **given})
+    def _run(
+        self, messages: list[JsonObject], tools: list[JsonObject] | None, options: JsonObject
+    ) -> str:
+        # A request's options come first, so that they cannot replace the other variables.
+        variables = {
+            **options,
+            **self._special_tokens,
+            "messages": messages,
+            "tools": tools,
+            "add_generation_prompt": True,
+        }
+        return self._template.render(variables)
 
-    def _probe(self, messages: list[Plain], tools: list[Plain] | None, options: Plain) -> str:
+    def _try_run(
+        self, messages: list[JsonObject], tools: list[JsonObject] | None, options: JsonObject
+    ) -> str:
         try:
             return self._run(messages, tools, options)
         except Exception:
             return ""
-
-    def _plain(self, message: Message) -> dict[str, Any]:
-        # Replies and system text may use the model's markup. Files and users may not.
-        own_voice = message.role in ("assistant", "system")
-        plain: dict[str, Any] = {
-            "role": message.role,
-            "content": self._tokenizer.escape(message.text, keep_markup=own_voice),
-        }
-        if message.reasoning:
-            plain["reasoning_content"] = self._tokenizer.escape(message.reasoning, keep_markup=True)
-        if message.calls:
-            plain["tool_calls"] = self._escaped([_plain_call(call) for call in message.calls])
-        if message.role == "tool":
-            plain["tool_call_id"] = _short_id(message.call_id)
-        return plain
-
-    def _escaped(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._tokenizer.escape(value)
-        if isinstance(value, Mapping):
-            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
-        return list(map(self._escaped, value)) if isinstance(value, list | tuple) else value
-
-
-def _short_id(call_id: str) -> str:
-    """Mistral's templates insist on nine letters or digits."""
-    return blake2b(call_id.encode()).hexdigest()[:9]
-
-
-def _plain_call(call: ToolCall) -> dict[str, Any]:
-    try:
-        arguments = repaired(json.loads(call.arguments or "{}"))
-    except (ValueError, RecursionError, RequestError):
-        arguments = call.arguments
-    if not isinstance(arguments, dict):  # templates iterate over the arguments
-        arguments = {"input": arguments}
-    return {
-        "id": _short_id(call.id),
-        "type": "function",
-        "function": {"name": call.name, "arguments": arguments},
-    }

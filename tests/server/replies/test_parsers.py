@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -9,19 +10,33 @@ from hypothesis import strategies as st
 
 from tests.support.dialects import DIALECTS, parse, syntax, written
 from twinkv_server.events import CallArguments
+from twinkv_server.replies import dialects
+from twinkv_server.replies.dialects.base import PROBE_PARAMETER, PROBE_TOOL
 from twinkv_server.replies.parser import ReplyParser
 
 each_dialect = pytest.mark.parametrize("name", DIALECTS)
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
 
-def read(syntax, text, cut=False):
+def read(syntax, text, truncated=False):
     """The result, which must be the same whole, by characters, and split at each offset."""
-    whole = parse(syntax, [text], cut)
-    assert parse(syntax, text, cut) == whole
+    whole = parse(syntax, [text], truncated)
+    assert parse(syntax, text, truncated) == whole
     for at in range(1, len(text), 1 + len(text) // 200):
-        assert parse(syntax, [text[:at], text[at:]], cut) == whole
+        assert parse(syntax, [text[:at], text[at:]], truncated) == whole
     return whole
+
+
+def test_every_registered_dialect_is_tested():
+    assert {type(form.dialect) for form in DIALECTS.values()} == set(dialects.DIALECTS)
+
+
+@each_dialect
+def test_a_dialect_is_detected_from_a_call_in_it(name):
+    form = DIALECTS[name]
+    detected = dialects.detect_dialect(form.write([(PROBE_TOOL, {PROBE_PARAMETER: 1})]))
+    assert type(detected) is type(form.dialect)
+    assert vars(detected) == vars(form.dialect)
 
 
 @each_dialect
@@ -63,7 +78,7 @@ def test_a_call_in_a_thought_counts_only_if_it_ends_the_turn(name):
     assert read(thinking, f"{call}</think>No.") == [("reasoning", call), ("text", "No.")]
     assert read(thinking, f"{call} Or not.") == [("reasoning", f"{call} Or not.")]
     assert read(thinking, mention) == [("reasoning", mention)]
-    assert read(thinking, call, cut=True) == [("reasoning", call)]
+    assert read(thinking, call, truncated=True) == [("reasoning", call)]
 
 
 @each_dialect
@@ -84,7 +99,7 @@ def test_a_long_call_leaves_early_and_never_becomes_valid_if_it_goes_wrong(name)
         e.text for e in ReplyParser(syntax(name)).feed(text) if isinstance(e, CallArguments)
     )
     assert sent.endswith("x" * 400)
-    assert read(syntax(name), text, cut=True) == [("cut", sent)]
+    assert read(syntax(name), text, truncated=True) == [("truncated", sent)]
     assert read(syntax(name), text) == [("broken", sent), ("text", text)]
 
 
@@ -120,14 +135,13 @@ def test_any_input_gives_one_result_for_every_split(name, data):
     text = "".join(
         data.draw(st.lists(st.just(good) | piece | st.text('<>{}"\\ \n', max_size=3), max_size=4))
     )
-    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=20)))
-    thinking, cut = syntax(name, in_thought=data.draw(st.booleans())), data.draw(st.booleans())
-    whole = parse(thinking, [text], cut)
-    assert parse(thinking, text, cut) == whole
-    assert (
-        parse(thinking, [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)], cut)
-        == whole
-    )
+    splits = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=20)))
+    thinking = syntax(name, in_thought=data.draw(st.booleans()))
+    truncated = data.draw(st.booleans())
+    whole = parse(thinking, [text], truncated)
+    assert parse(thinking, text, truncated) == whole
+    pieces = [text[start:end] for start, end in pairwise([0, *splits, len(text)])]
+    assert parse(thinking, pieces, truncated) == whole
 
 
 @each_dialect

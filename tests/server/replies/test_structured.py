@@ -67,34 +67,37 @@ def test_fifty_sampled_replies_validate(server):
     "server", [(SMOLLM2, backend) for backend in BACKENDS], ids=BACKENDS, indirect=True
 )
 def test_a_forced_call_round_trips_through_each_sdk(server):
-    ask, function = user("Weather in Paris?"), {"name": "f", "parameters": CITY}
+    question = user("Weather in Paris?")
+    function = {"name": "f", "parameters": CITY}
     tools = [{"type": "function", "function": function}]
 
     first = server.chat(
-        ask, tools=tools, tool_choice={"type": "function", "function": {"name": "f"}}
+        question, tools=tools, tool_choice={"type": "function", "function": {"name": "f"}}
     )
     [call] = first.choices[0].message.tool_calls
     jsonschema.validate(json.loads(call.function.arguments), CITY)
     result = {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}
-    second = server.chat(ask, first.choices[0].message, result, tools=tools, max_tokens=2)
+    second = server.chat(question, first.choices[0].message, result, tools=tools, max_tokens=2)
     assert second.twinkv["cached"] >= first.usage.total_tokens - 1
 
     options = {"model": "any", "tools": [{"name": "f", "input_schema": CITY}]}
     create = server.claude.messages.create
     first = create(
-        messages=[ask], tool_choice={"type": "tool", "name": "f"}, max_tokens=99, **options
+        messages=[question], tool_choice={"type": "tool", "name": "f"}, max_tokens=99, **options
     )
     [call] = first.content
     jsonschema.validate(call.input, CITY)
     result = user([{"type": "tool_result", "tool_use_id": call.id, "content": "Sunny"}])
     second = create(
-        messages=[ask, {"role": "assistant", "content": [call]}, result], max_tokens=2, **options
+        messages=[question, {"role": "assistant", "content": [call]}, result],
+        max_tokens=2,
+        **options,
     )
     assert (first.stop_reason, second.twinkv["reason"]) == ("tool_use", None)
 
     options = {"model": "any", "tools": [{"type": "function", **function}]}
     create = server.client.responses.create
-    first = create(input=[ask], tool_choice={"type": "function", "name": "f"}, **options)
+    first = create(input=[question], tool_choice={"type": "function", "name": "f"}, **options)
     [call] = first.output
     jsonschema.validate(json.loads(call.arguments), CITY)
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sunny"}

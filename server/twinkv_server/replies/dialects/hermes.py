@@ -1,0 +1,39 @@
+"""The Hermes dialect, which Qwen3 writes. It also serves for templates that have none.
+
+<tool_call>
+{"name": "read", "arguments": {"path": "a.py"}}
+</tool_call>
+"""
+
+import re
+from typing import Self
+
+from ..calls import CallBuilder
+from ..json_calls import read_json_call
+from ..lark import Lark
+from ..reader import Parser, Reader
+from ..schemas import Schema
+from .base import PROBE_TOOL, Dialect, read_closing_tag
+
+
+class Hermes(Dialect):
+    opener = "<tool_call>"
+    separator = "\n"
+    markers = ("</tool_call>",)
+
+    @classmethod
+    def detect(cls, rendering: str) -> Self | None:
+        if re.search(rf'<tool_call>\s*{{"name": "{PROBE_TOOL}", "arguments"', rendering):
+            return cls()
+        return None
+
+    def read_calls(self, reader: Reader, call: CallBuilder) -> Parser[None]:
+        yield from read_json_call(reader, call)
+        yield from read_closing_tag(reader, "</tool_call>")
+        call.finish()
+
+    def grammar(self, lark: Lark, name: str, schema: Schema, strict: bool) -> str:
+        head = lark.literal(f'\n{{"name": "{name}", "arguments": ')
+        arguments = lark.json_arguments(schema, strict)
+        tail = lark.literal("}\n</tool_call>")
+        return f"{head} {arguments} {tail}"
