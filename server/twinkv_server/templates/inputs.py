@@ -1,9 +1,12 @@
 """Messages and tools as the plain data that a chat template takes, with control strings escaped."""
 
 import json
+import threading
 from collections.abc import Mapping
 from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
+
+import cachetools
 
 from twinkv_common.errors import RequestError
 from twinkv_common.history.conversation import Message, ToolCall
@@ -14,8 +17,42 @@ from ..tokenizing.tokenizer import Tokenizer
 # A message, a tool or a set of options, in the form that transformers gives a template.
 JsonObject = dict[str, Any]
 
+_CACHED_CHARACTERS = 4_000_000
 
-def template_message(message: Message, tokenizer: Tokenizer) -> JsonObject:
+
+class _Entry(NamedTuple):
+    converted: JsonObject
+    characters: int
+
+
+class MessageConverter:
+    """Converts messages for a template. The threads of the pool share it.
+
+    An agent resends its history with every request, and the planner renders it several times, so
+    the results are cached. Nothing may change them, which the sandbox enforces for a template.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._lock = threading.Lock()
+        self._cache = cachetools.LRUCache[Message, _Entry](
+            _CACHED_CHARACTERS, getsizeof=lambda entry: entry.characters
+        )
+
+    def convert(self, message: Message) -> JsonObject:
+        with self._lock:
+            entry = self._cache.get(message)
+        if entry:
+            return entry.converted
+        # The key keeps every field of the message alive, so all of them count.
+        entry = _Entry(_template_message(message, self._tokenizer), characters=len(repr(message)))
+        if entry.characters <= _CACHED_CHARACTERS:
+            with self._lock:
+                self._cache[message] = entry
+        return entry.converted
+
+
+def _template_message(message: Message, tokenizer: Tokenizer) -> JsonObject:
     # Replies and system text may use the model's markup. What users and tools say may not.
     keep_markup = message.role in ("assistant", "system")
     result: JsonObject = {

@@ -9,7 +9,7 @@ from twinkv_common.errors import RequestError, StartupError
 from twinkv_common.history.conversation import Conversation, Message
 
 from ..tokenizing.tokenizer import Tokenizer
-from .inputs import JsonObject, escaped, template_message
+from .inputs import JsonObject, MessageConverter, escaped
 from .jinja import compile_template
 from .repair import fit_to_template
 from .traits import probe_traits
@@ -37,6 +37,7 @@ class ChatTemplate:
         """`special_tokens` are variables such as `bos_token`. Raises `StartupError` if unusable."""
         self._template = compile_template(source)
         self._tokenizer = tokenizer
+        self._converter = MessageConverter(tokenizer)
         self._special_tokens = special_tokens
         self.traits = probe_traits(source, self._try_run)
         self._check_renders_messages()
@@ -95,7 +96,7 @@ class ChatTemplate:
     def _text(self, conversation: Conversation, messages: Sequence[Message]) -> str:
         """Render these messages with the conversation's tools and options."""
         tools = escaped(conversation.tools, self._tokenizer)
-        converted = [template_message(message, self._tokenizer) for message in messages]
+        converted = [self._converter.convert(message) for message in messages]
         fitted = fit_to_template(converted, tools, self.traits)
         if not tools or not self.traits.dialect:
             tools = None  # Without a dialect, the system text describes them.

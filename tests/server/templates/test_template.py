@@ -1,11 +1,14 @@
 """Published templates, against transformers' rendering of them."""
 
+from unittest.mock import Mock
+
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.support.models import real_template
 from twinkv_common.errors import StartupError
 from twinkv_common.history.conversation import Conversation, Message, ToolCall
+from twinkv_server.templates import inputs
 from twinkv_server.templates.template import ChatTemplate
 
 NAMES = [
@@ -76,6 +79,30 @@ def test_every_system_message_reaches_the_model_in_its_place(smollm2, source):
     text = rendered(smollm2, source, *(Message(role, f"[{n}]") for n, role in enumerate(roles)))
     places = [text.index(f"[{n}]") for n in range(len(roles))]
     assert places == sorted(places)
+
+
+def test_a_resent_history_is_converted_once_and_renders_the_same(smollm2, source, monkeypatch):
+    def conversation():
+        calls = (ToolCall("a", "read", '{"path": "a"}'), ToolCall("b", "read", "{}"))
+        messages = (
+            Message("user", "Read both."),
+            Message("assistant", "Reading.", calls=calls),
+            Message("tool", "First.", call_id="a"),
+            Message("system", "Hurry."),
+        )
+        return Conversation(messages, tools=(TOOL,))
+
+    template = ChatTemplate(source, smollm2.tokenizer, SPECIAL)
+    escape = Mock(wraps=smollm2.tokenizer.escape)
+    monkeypatch.setattr(smollm2.tokenizer, "escape", escape)
+    assert template.render(conversation()) == template.render(conversation())
+    assert [call.args[0] for call in escape.call_args_list].count("Reading.") == 1
+
+
+def test_a_message_too_long_to_cache_still_renders(smollm2, monkeypatch):
+    monkeypatch.setattr(inputs, "_CACHED_CHARACTERS", 500)
+    text = "word " * 200
+    assert rendered(smollm2, "{{ messages[0].content }}", Message("user", text)) == text
 
 
 @pytest.mark.parametrize("broken", ["{% for %}", "no messages", "{{ messages.append(1) }}"])
