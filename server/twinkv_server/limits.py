@@ -14,59 +14,78 @@ MAX_DEPTH = 100
 MAX_VALUES = 2_000_000
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 2_000
-_UPLOAD_SECONDS = 120
-_SLICE = 1 << 16  # characters
+_MAX_UPLOAD_SECONDS = 120  # an upload holds a place in the queue
+
+_BODY_TOO_LARGE = f"the body is larger than {MAX_BODY_BYTES >> 20} MiB"
+_SLICE_CHARACTERS = 1 << 16
 
 
 async def read_body(request: Request) -> bytes:
-    declared, parts, size = request.headers.get("content-length", ""), [], 0
-    if not declared.isdecimal() or int(declared) <= MAX_BODY_BYTES:
-        try:
-            async with asyncio.timeout(_UPLOAD_SECONDS):  # it holds a place in the queue
-                async for part in request.stream():
-                    if (size := size + len(part)) > MAX_BODY_BYTES:
-                        break
-                    parts.append(part)
-                else:
-                    return b"".join(parts)
-        except TimeoutError:
-            raise RefusedError(f"the body took over {_UPLOAD_SECONDS} s to arrive", 408) from None
-    raise RefusedError(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB", 413)
+    """Receive a body, within the limits on its size and its time."""
+    declared_size = request.headers.get("content-length", "")
+    if declared_size.isdecimal() and int(declared_size) > MAX_BODY_BYTES:
+        raise RefusedError(_BODY_TOO_LARGE, 413)
+    chunks = []
+    size = 0
+    try:
+        async with asyncio.timeout(_MAX_UPLOAD_SECONDS):
+            async for chunk in request.stream():
+                size += len(chunk)
+                if size > MAX_BODY_BYTES:
+                    raise RefusedError(_BODY_TOO_LARGE, 413)
+                chunks.append(chunk)
+    except TimeoutError:
+        raise RefusedError(f"the body took over {_MAX_UPLOAD_SECONDS} s to arrive", 408) from None
+    return b"".join(chunks)
 
 
-def check_values(body: bytes) -> None:
-    """Parsing holds the interpreter's lock, for a time that follows the number of values."""
-    if len(body) > MAX_VALUES and sum(map(body.count, b",[{")) > MAX_VALUES:
+def check_value_count(body: bytes) -> None:
+    """Refuse JSON with too many values, since parsing holds the GIL for a time that they set."""
+    if len(body) <= MAX_VALUES:
+        return
+    if body.count(b",") + body.count(b"[") + body.count(b"{") > MAX_VALUES:
         raise RefusedError(f"the body has more than {MAX_VALUES:,} commas and brackets", 413)
 
 
 def check_counts(conversation: Conversation) -> None:
-    for field, count, most in (
-        ("messages", sum(1 + len(m.calls) for m in conversation.messages), MAX_MESSAGES),
-        ("tools", len(conversation.tools), MAX_TOOLS),
-    ):
-        if count > most:
-            raise RequestError(f"{field}: there are more than {most:,}", field)
+    """Refuse too many messages or tools. Each tool call counts as a message."""
+    calls = sum(len(message.calls) for message in conversation.messages)
+    if len(conversation.messages) + calls > MAX_MESSAGES:
+        raise RequestError(f"messages: there are more than {MAX_MESSAGES:,}", "messages")
+    if len(conversation.tools) > MAX_TOOLS:
+        raise RequestError(f"tools: there are more than {MAX_TOOLS:,}", "tools")
 
 
 def check_length(prompt: Conversation | str, count: Callable[[str], int], ctx: int) -> None:
-    """Refuse a prompt of over twice the context from its start alone, with its size estimated."""
-    texts = [prompt] if isinstance(prompt, str) else list(_texts(prompt))
-    characters, tokens, read = sum(map(len, texts)), 0, 0
-    if characters < max(6 * ctx, _SLICE):
+    """Refuse a prompt of over twice the context, having tokenised only its start.
+
+    `count` gives the number of tokens in a text. The error's size is estimated from that start.
+    """
+    texts = list(_rendered_texts(prompt))
+    characters = sum(len(text) for text in texts)
+    # A shorter prompt is cheap to tokenise in full, and the planner then checks its exact length.
+    if characters < max(6 * ctx, _SLICE_CHARACTERS):
         return
+    tokens_read = 0
+    characters_read = 0
     for text in texts:
-        for start in range(0, len(text), _SLICE):
-            part = text[start : start + _SLICE]
-            tokens, read = tokens + count(part), read + len(part)
-            if tokens > 2 * ctx:
-                raise ContextOverflowError(tokens * characters // read, ctx)
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            piece = text[start : start + _SLICE_CHARACTERS]
+            tokens_read += count(piece)
+            characters_read += len(piece)
+            if tokens_read > 2 * ctx:
+                raise ContextOverflowError(tokens_read * characters // characters_read, ctx)
 
 
-def _texts(conversation: Conversation) -> Iterator[str]:
-    """All but reasoning, which a template may leave out."""
-    yield from (json.dumps(tool, ensure_ascii=False) for tool in conversation.tools)
-    yield conversation.prefill
-    for message in conversation.messages:
+def _rendered_texts(prompt: Conversation | str) -> Iterator[str]:
+    """All of the prompt's texts but its reasoning, which a template may leave out."""
+    if isinstance(prompt, str):
+        yield prompt
+        return
+    for tool in prompt.tools:
+        yield json.dumps(tool, ensure_ascii=False)
+    yield prompt.prefill
+    for message in prompt.messages:
         yield message.text
-        yield from (call.arguments for call in message.calls)
+        for call in message.calls:
+            yield call.arguments

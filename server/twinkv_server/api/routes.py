@@ -1,18 +1,35 @@
-"""Which API reads the body of which route."""
+"""The table of APIs, by route."""
 
-from . import chat, completions, messages, responses
+from .chat import reader as chat_reader
+from .chat import writer as chat_writer
+from .completions import reader as completions_reader
+from .completions import writer as completions_writer
 from .memory import Memory
-from .wire import Exchange
+from .messages import reader as messages_reader
+from .messages import writer as messages_writer
+from .responses import reader as responses_reader
+from .responses import writer as responses_writer
+from .wire import Api, Exchange, ReadContext
 
-GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+APIS = {
+    "/v1/chat/completions": Api(read=chat_reader.read, error_body=chat_writer.error_body),
+    "/v1/completions": Api(read=completions_reader.read, error_body=completions_writer.error_body),
+    "/v1/responses": Api(read=responses_reader.read, error_body=responses_writer.error_body),
+    "/v1/messages": Api(read=messages_reader.read, error_body=messages_writer.error_body),
+}
+GENERATING = tuple(APIS)
 COUNTING = "/v1/messages/count_tokens"
+
+
+def api_for(path: str) -> Api:
+    """The API of any path. One that no API owns is refused in the words of Chat Completions."""
+    if path.startswith("/v1/messages"):
+        return APIS["/v1/messages"]
+    return APIS.get(path, APIS["/v1/chat/completions"])
 
 
 def read_request(
     path: str, body: bytes, model: str, memory: Memory, thinks_unasked: bool
 ) -> Exchange:
-    if path.startswith("/v1/messages"):
-        return messages.read(body, model, memory, thinks_unasked)
-    if path == "/v1/responses":
-        return responses.read(body, model, memory)
-    return (completions.read if path == "/v1/completions" else chat.read)(body, model)
+    context = ReadContext(model=model, memory=memory, thinks_by_default=thinks_unasked)
+    return api_for(path).read(body, context)

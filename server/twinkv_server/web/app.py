@@ -1,4 +1,4 @@
-"""The routes. They expect `guarded` in front, which names the tenant."""
+"""The routes of one server. They need `guarded` in front of them, to name the tenant."""
 
 import asyncio
 import time
@@ -14,6 +14,7 @@ from twinkv_common.errors import ContextOverflowError, RequestError
 
 from ..api.refusal import refusal
 from ..api.routes import COUNTING, GENERATING
+from ..json_input import Json
 from ..limits import read_body
 from ..runtime.service import Service
 from .dashboard import dashboard_page
@@ -22,62 +23,86 @@ from .endpoint import Endpoint
 
 def create_app(service: Service) -> Starlette:
     endpoint = Endpoint(service)
-    card = {
-        "id": service.model.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "twinkv",
-        "max_model_len": service.limits.ctx,
-    }
-
-    async def models(request: Request) -> Response:
-        now = card | {"twinkv": service.facts()}
-        return JSONResponse(now if request.path_params else {"object": "list", "data": [now]})
-
-    async def health(request: Request) -> Response:
-        healthy = service.worker.healthy
-        body = {"status": "ok" if healthy else "failed", "backend": service.backend.name}
-        return JSONResponse(body, 200 if healthy else 503)
-
-    def count(tenant: str, body: bytes) -> int:
-        try:
-            return len(
-                service.prepare(endpoint.read(COUNTING, tenant, body).ask).plan.prompt.tokens
-            )
-        except ContextOverflowError as error:
-            return error.tokens
-
-    async def count_tokens(request: Request) -> Response:
-        try:
-            with endpoint.place_in_queue():
-                body = await read_body(request)
-                tokens = await asyncio.to_thread(count, request.scope["tenant"], body)
-            return JSONResponse({"input_tokens": tokens})
-        except (RequestError, ClientDisconnect) as error:
-            return refusal(error, COUNTING)
-
-    def metrics(request: Request) -> Response:
-        return Response(generate_latest(service.monitor.registry), media_type=CONTENT_TYPE_LATEST)
-
-    def state(request: Request) -> Response:
-        about = {"model": service.model.name, "facts": service.facts()}
-        own = service.monitor.state(request.scope["tenant"])
-        return JSONResponse(about | own, headers={"cache-control": "no-store"})
-
+    handlers = _Handlers(service, endpoint)
     routes = [
         *(Route(path, endpoint, methods=["POST"]) for path in GENERATING),
-        Route(COUNTING, count_tokens, methods=["POST"]),
-        Route("/v1/models", models),
-        Route("/v1/models/{name:path}", models),
-        Route("/health", health),
-        Route("/metrics", metrics),
+        Route(COUNTING, handlers.count_tokens, methods=["POST"]),
+        Route("/v1/models", handlers.list_models),
+        Route("/v1/models/{name:path}", handlers.show_model),
+        Route("/health", handlers.health),
+        Route("/metrics", handlers.metrics),
         Route("/", dashboard_page),
-        Route("/dashboard.json", state),
+        Route("/dashboard.json", handlers.dashboard_state),
     ]
     return Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
 
 
+class _Handlers:
+    """The routes that generate nothing.
+
+    Starlette runs the `async` ones on the event loop, and the others on a worker thread.
+    """
+
+    def __init__(self, service: Service, endpoint: Endpoint) -> None:
+        self._service = service
+        self._endpoint = endpoint
+        self._started_at = int(time.time())
+
+    async def count_tokens(self, request: Request) -> Response:
+        try:
+            with self._endpoint.place_in_queue():
+                body = await read_body(request)
+                tokens = await asyncio.to_thread(self._count, request.scope["tenant"], body)
+        except (RequestError, ClientDisconnect) as error:
+            return refusal(error, COUNTING)
+        return JSONResponse({"input_tokens": tokens})
+
+    def _count(self, tenant: str, body: bytes) -> int:
+        try:
+            exchange = self._endpoint.read(COUNTING, tenant, body)
+            prepared = self._service.prepare(exchange.ask)
+        except ContextOverflowError as error:
+            return error.tokens
+        return len(prepared.plan.prompt.tokens)
+
+    async def list_models(self, request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [self._model_card()]})
+
+    async def show_model(self, request: Request) -> Response:
+        """The loaded model answers to any name."""
+        return JSONResponse(self._model_card())
+
+    def _model_card(self) -> Json:
+        return {
+            "id": self._service.model.name,
+            "object": "model",
+            "created": self._started_at,
+            "owned_by": "twinkv",
+            "max_model_len": self._service.limits.ctx,
+            "twinkv": self._service.facts(),
+        }
+
+    async def health(self, request: Request) -> Response:
+        backend = self._service.backend.name
+        if self._service.worker.healthy:
+            return JSONResponse({"status": "ok", "backend": backend})
+        return JSONResponse({"status": "failed", "backend": backend}, status_code=503)
+
+    def metrics(self, request: Request) -> Response:
+        text = generate_latest(self._service.monitor.registry)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    def dashboard_state(self, request: Request) -> Response:
+        state = {
+            "model": self._service.model.name,
+            "facts": self._service.facts(),
+            **self._service.monitor.state(request.scope["tenant"]),
+        }
+        return JSONResponse(state, headers={"cache-control": "no-store"})
+
+
 async def _no_such_route(request: Request, error: Exception) -> Response:
+    """Words Starlette's 404 or 405 as an API error."""
     assert isinstance(error, HTTPException)
     path = request.url.path
     response = refusal(RequestError(f"{error.detail}: {request.method} {path}"), path)

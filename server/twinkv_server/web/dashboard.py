@@ -1,4 +1,4 @@
-"""Serves the dashboard's page, which may run its own script and reach its own server alone."""
+"""Serves the dashboard's page, which may run only its own script and reach only its own server."""
 
 import base64
 import hashlib
@@ -10,18 +10,26 @@ from starlette.responses import HTMLResponse, Response
 _PAGE = Path(__file__).with_suffix(".html").read_text("utf-8")
 
 
-def _source(tag: str) -> str:
-    content = _PAGE.partition(f"<{tag}>")[2].partition(f"</{tag}>")[0]
-    return (
-        f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(content.encode()).digest()).decode()}'"
-    )
+def _hash_of_element(tag: str) -> str:
+    """The hash by which a content security policy allows the page's one element with this tag."""
+    start = _PAGE.index(f"<{tag}>") + len(f"<{tag}>")
+    end = _PAGE.index(f"</{tag}>", start)
+    digest = hashlib.sha256(_PAGE[start:end].encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"
 
 
-_POLICY = (
-    f"default-src 'none'; {_source('script')}; {_source('style')}; connect-src 'self';"
-    " img-src data:; form-action 'none'; frame-ancestors 'none'"
+_SECURITY_POLICY = "; ".join(
+    [
+        "default-src 'none'",
+        f"script-src {_hash_of_element('script')}",
+        f"style-src {_hash_of_element('style')}",
+        "connect-src 'self'",
+        "img-src data:",
+        "form-action 'none'",
+        "frame-ancestors 'none'",
+    ]
 )
 
 
 async def dashboard_page(request: Request) -> Response:
-    return HTMLResponse(_PAGE, headers={"content-security-policy": _POLICY})
+    return HTMLResponse(_PAGE, headers={"content-security-policy": _SECURITY_POLICY})

@@ -1,0 +1,69 @@
+"""Writes a Chat Completions response, stream or error."""
+
+from collections.abc import Iterator, Sequence
+
+from twinkv_common.history.conversation import Message, ToolCall
+
+from ...events import CallArguments, CallStart, Delta, Logprob, Reasoning, Text
+from ...json_input import Json
+from ..shared.choice_writer import ChoiceWriter, token_text
+from ..shared.openai_errors import openai_error_body
+
+
+def error_body(error: Exception) -> Json:
+    return openai_error_body(error, ChatWriter.prompt_field)
+
+
+class ChatWriter(ChoiceWriter):
+    """The `Writer` of one chat completion. See `Writer` for the threads that use it."""
+
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+    prompt_field = "messages"
+
+    _calls_begun = 0
+
+    def opening(self, prompt_tokens: int) -> Iterator[str]:
+        yield self.delta_frame({"delta": {"role": "assistant", "content": ""}})
+
+    def reply_fields(self, reply: Message) -> Json:
+        message: Json = {"role": "assistant", "content": reply.text, "refusal": None}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.calls:
+            message["content"] = reply.text or None
+            message["tool_calls"] = [_tool_call(call) for call in reply.calls]
+        return {"message": message}
+
+    def delta_fields(self, event: Delta | None) -> Json:
+        delta: Json = {}
+        if isinstance(event, Text):
+            delta["content"] = event.text
+        elif isinstance(event, Reasoning):
+            delta["reasoning_content"] = event.text
+        elif isinstance(event, CallStart):
+            call = ToolCall(id=event.id, name=event.name, arguments="")
+            delta["tool_calls"] = [{"index": self._calls_begun, **_tool_call(call)}]
+            self._calls_begun += 1
+        elif isinstance(event, CallArguments):
+            function = {"arguments": event.text}
+            delta["tool_calls"] = [{"index": self._calls_begun - 1, "function": function}]
+        return {"delta": delta}
+
+    def format_logprobs(self, logprobs: Sequence[Logprob]) -> Json:
+        content = []
+        for logprob in logprobs:
+            entry = _logprob_entry(logprob)
+            entry["top_logprobs"] = [_logprob_entry(other) for other in logprob.alternatives]
+            content.append(entry)
+        return {"content": content, "refusal": None}
+
+
+def _tool_call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _logprob_entry(logprob: Logprob) -> Json:
+    return {"token": token_text(logprob), "logprob": logprob.value, "bytes": list(logprob.piece)}

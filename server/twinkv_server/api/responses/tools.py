@@ -1,0 +1,126 @@
+"""Reads a request's `tools` and `tool_choice`.
+
+Models know only functions with flat names. A tool in a namespace is therefore offered as
+`namespace.name`, and a custom tool, which takes free text, as a function of one string.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ...events import CallPolicy
+from ...json_input import Json
+from ..shared.content import Warnings
+from ..shared.tools import ToolName, function_tool, warn_of_skipped_tool
+from ..shared.validation import Shape, expand_type_name, missing, validate
+
+_CUSTOM_TOOL_PARAMETERS = {
+    "type": "object",
+    "properties": {"input": {"type": "string"}},
+    "required": ["input"],
+}
+
+
+class _Grammar(Shape):
+    definition: str | None = None
+
+
+class _Tool(Shape):
+    """A function, a custom tool, or a namespace that holds several."""
+
+    type: str
+    name: ToolName | None = None
+    namespace: str | None = None
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    format: _Grammar | None = None
+    tools: "list[_Tool] | None" = None
+
+
+class _Choice(_Tool):
+    type: Literal["none", "auto", "required", "function", "custom", "allowed_tools"]
+    mode: Literal["auto", "required"] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfferedTool:
+    """A tool as the client knows it, with the function that the model sees in its place."""
+
+    name: str
+    namespace: str | None
+    custom: bool
+    strict: bool
+    function: Json
+
+
+def qualified_name(namespace: str | None, name: str) -> str:
+    if namespace:
+        return f"{namespace}.{name}"
+    return name
+
+
+def read_tools(entries: list[Json], warnings: Warnings) -> dict[str, OfferedTool]:
+    """The tools that are served, by qualified name."""
+    tools = {}
+    for index, entry in enumerate(entries):
+        tool_type = entry.get("type")
+        if tool_type not in ("function", "custom", "namespace"):
+            warn_of_skipped_tool(str(tool_type), warnings)
+            continue
+        for tool in _read_entry(entry, f"tools[{index}]"):
+            tools[qualified_name(tool.namespace, tool.name)] = tool
+    return tools
+
+
+def _read_entry(entry: Json, path: str) -> list[OfferedTool]:
+    tool = validate(_Tool, entry, path)
+    if tool.type != "namespace":
+        return [_offer(tool, path, namespace=None)]
+    if tool.tools and not tool.name:
+        raise missing(f"{path}.name")
+    return [_offer(member, path, namespace=tool.name) for member in tool.tools or []]
+
+
+def _offer(tool: _Tool, path: str, namespace: str | None) -> OfferedTool:
+    if not tool.name:
+        raise missing(f"{path}.name")
+    function_name = qualified_name(namespace, tool.name)
+    custom = tool.type == "custom"
+    if custom:
+        function = function_tool(function_name, _describe_custom(tool), _CUSTOM_TOOL_PARAMETERS)
+    else:
+        function = function_tool(function_name, tool.description, tool.parameters)
+    return OfferedTool(
+        name=tool.name,
+        namespace=namespace,
+        custom=custom,
+        strict=bool(tool.strict),
+        function=function,
+    )
+
+
+def _describe_custom(tool: _Tool) -> str:
+    description = f"{tool.description or ''}\nPut the whole text in the `input` argument."
+    if tool.format and tool.format.definition:
+        description += f" It follows this grammar:\n{tool.format.definition}"
+    return description.strip()
+
+
+def read_call_policy(
+    tool_choice: Any, tools: Mapping[str, OfferedTool], parallel: bool
+) -> CallPolicy:
+    choice = validate(_Choice, expand_type_name(tool_choice or "auto"), "tool_choice")
+    allowed: set[str] | None = None
+    required = choice.type == "required" or choice.mode == "required"
+    if choice.type in ("function", "custom"):
+        if not choice.name:
+            raise missing("tool_choice.name")
+        allowed = {qualified_name(choice.namespace, choice.name)}
+        required = True
+        parallel = False
+    elif choice.type in ("none", "allowed_tools"):
+        listed = choice.tools or []
+        allowed = {qualified_name(tool.namespace, tool.name) for tool in listed if tool.name}
+    strict = {name for name, tool in tools.items() if tool.strict}
+    return CallPolicy(allowed=allowed, required=required, parallel=parallel, strict=strict)

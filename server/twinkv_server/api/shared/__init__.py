@@ -1,0 +1,1 @@
+"""Parts of readers and writers that more than one API uses."""

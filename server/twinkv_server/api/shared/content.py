@@ -1,0 +1,65 @@
+"""A message's content: a string or a list of parts in the request, and one text for the model."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Annotated
+
+from pydantic import Field, model_validator
+
+from ...json_input import Json
+from .validation import Shape, list_or_string
+
+# Claude Code opens its system text with this line, which changes with every request.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+_TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
+
+
+class Part(Shape):
+    type: Annotated[str, Field(pattern=r"^\w{1,64}$")]
+    text: str | None = None
+    refusal: str | None = None
+
+    @model_validator(mode="after")
+    def _require_text(self) -> "Part":
+        if self.type in _TEXT_TYPES and self.text is None:
+            raise ValueError("a text part needs its text")
+        return self
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+Parts = Annotated[list[Part], list_or_string(text_part)]
+
+
+class Warnings:
+    """What a reader could not serve as it was sent. Each warning is kept once, in order."""
+
+    def __init__(self) -> None:
+        self._ordered_set: dict[str, None] = {}
+
+    def add(self, warning: str) -> None:
+        self._ordered_set[warning] = None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._ordered_set)
+
+
+def join_parts(parts: Iterable[Part], warnings: Warnings, separator: str = "\n") -> str:
+    texts = [_part_text(part, warnings) for part in parts]
+    return separator.join(text for text in texts if text)
+
+
+def _part_text(part: Part, warnings: Warnings) -> str:
+    if part.text is not None:
+        return part.text
+    if part.refusal is not None:
+        return part.refusal
+    # The part becomes a note and not an error, so that one screenshot does not end a conversation.
+    warnings.add(f"a part of type {part.type} was replaced by a note: the model reads text only")
+    return f"[{part.type} omitted: this model reads text only]"
+
+
+def system_text(parts: Iterable[Part], warnings: Warnings) -> str:
+    return _BILLING_LINE.sub("", join_parts(parts, warnings))
