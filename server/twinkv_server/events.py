@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from twinkv_common.history.conversation import Conversation, Message
+from twinkv_common.history.report import Report
 
 Ending = Literal["end_of_turn", "tool_calls", "stop_string", "max_tokens", "context_full"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -12,6 +13,8 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 @dataclass(frozen=True)
 class CallPolicy:
+    """Which tool calls a reply may or must make."""
+
     allowed: Set[str] | None = None  # None is every tool
     required: bool = False
     parallel: bool = True
@@ -21,6 +24,8 @@ class CallPolicy:
 
 @dataclass(frozen=True)
 class Format:
+    """A JSON schema that the reply must follow."""
+
     schema: Mapping[str, Any]
     strict: bool  # refuse the keywords that cannot be enforced
     field: str  # what the request calls it
@@ -28,6 +33,8 @@ class Format:
 
 @dataclass(frozen=True)
 class GenerationRequest:
+    """What every API translates its request to."""
+
     prompt: Conversation | str | list[int]
     sampling: Mapping[str, Any] = field(default_factory=dict)  # the `Sampling` fields that were set
     max_tokens: int | None = None
@@ -78,7 +85,7 @@ class CallArguments:
 
 @dataclass(frozen=True)
 class CallEnd:
-    """The open call is valid. One that a limit cuts gets neither this nor `CallBroken`."""
+    """The open call is valid. One that a limit truncates gets neither this nor `CallBroken`."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +95,8 @@ class CallBroken:
 
 @dataclass(frozen=True)
 class Done:
+    """The last event of a reply that ended well."""
+
     ending: Ending
     stop_string: str | None
     reply: Message
@@ -95,7 +104,8 @@ class Done:
     cached_tokens: int
     reply_tokens: int
     reasoning_tokens: int
-    report: Mapping[str, Any]  # the `twinkv` field
+    reuse: Report
+    report: Mapping[str, Any]  # the response's `twinkv` field, which has `reuse` and more
 
     @property
     def cut(self) -> bool:

@@ -4,6 +4,7 @@ Its KV is a list of tokens, which can be cut anywhere. Its recurrent part is a r
 cannot rewind. A token is sampled from both, as on a real hybrid.
 """
 
+from collections import deque
 from copy import copy
 from dataclasses import dataclass
 from functools import reduce
@@ -11,7 +12,7 @@ from itertools import count
 
 import numpy as np
 
-from twinkv_common.engine import EXPORT_TOKENS, Blocking, CacheFullError, Sample
+from twinkv_common.engine import EXPORT_TOKENS, CacheFullError, Sample
 from twinkv_common.model.sizing import Limits
 
 CHECKPOINT_BYTES = 20  # a token takes 1
@@ -49,17 +50,23 @@ class FakeLane:
     drawn: int
 
 
-class FakeEngine(Blocking):
+class FakeEngine:
     def __init__(self, limits, pick=lambda state, lane: 10 + state % 26):
         self.limits, self.pick = limits, pick
         self.fail_in = None  # raise at that many more calls
-        self.computed = self.copied_tokens = 0
+        self.computed = self.copied_tokens = self.dropped = 0
+        self.closed = False
         self._handles = count()
         self.reset()
 
     def reset(self):
         self.sequences, self.checkpoints, self.lanes, self.tentative = {}, {}, {}, {}
+        self.launched = None  # rows that wait for `sample`
+        self.unread = deque()  # the samples of each step that waits for `result`
         self.broken = False
+
+    def close(self):
+        self.closed = True
 
     def warm_up(self):
         assert not self.used_bytes()
@@ -73,12 +80,14 @@ class FakeEngine(Blocking):
         return handle
 
     def reserve(self, sequence, capacity):
+        self._assert_still(sequence)
         held = self.sequences[sequence]
         self._call(capacity - held.capacity)
         held.capacity = max(capacity, held.capacity)
 
     def trim(self, sequence, length):
         self._call()
+        self._assert_still(sequence)
         held = self.sequences[sequence]
         assert length <= held.length
         del held.hashes[length + 1 :]
@@ -86,28 +95,53 @@ class FakeEngine(Blocking):
 
     def checkpoint(self, lane):
         assert self.limits.recurrent
+        self._assert_still(self.lanes[lane].sequence)
         self._call(CHECKPOINT_BYTES)
         self.checkpoints[handle := next(self._handles)] = self.lanes[lane].recurrent
         return handle
 
     def release(self, handle):
         self._call()
+        self._assert_still(handle)
         del (self.checkpoints if handle in self.checkpoints else self.sequences)[handle]
 
     def start(self, lane, sequence, checkpoint, settings, prompt, reply):
         self._call()
-        assert 0 <= lane < self.limits.lanes
+        assert 0 <= lane < self.limits.lanes and lane not in self._open_lanes()
         self.lanes[lane] = FakeLane(sequence, self.resumed(lane, checkpoint), prompt, len(reply))
 
     def resumed(self, lane, checkpoint):
         return 0 if checkpoint is None else self.checkpoints[checkpoint]
 
-    def step(self, rows):
+    def launch(self, rows):
+        """The rows are computed in `sample`, when it is known which of them count."""
         assert not self.tentative, "a step with drafts was never committed"
+        assert self.launched is None, "a step was never sampled"
         assert (
             sum(len(r.tokens) for r in rows if len(r.tokens) - r.drafted > 1) <= self.limits.chunk
         )
-        return list(map(self._row, rows))
+        self.launched = []
+        for row in rows:
+            assert row.chained == bool(self.unread) and len(self.unread) <= self.limits.lookahead
+            if row.chained:
+                [sample] = self.unread[0][row.lane]
+                held = self.sequences[self.lanes[row.lane].sequence]
+                assert held.length < held.capacity
+                row = row._replace(tokens=[sample.token])
+            self.launched.append(row)
+
+    def sample(self, masks, dropped):
+        rows, self.launched = self.launched, None
+        assert dropped <= {row.lane for row in rows if row.chained}
+        self.dropped += len(dropped)
+        samples = {
+            row.lane: self._row(row, masks.get(row.lane)) for row in rows if row.lane not in dropped
+        }
+        self.unread.append({lane: own for lane, own in samples.items() if own})
+
+    def result(self):
+        self._call()
+        return self.unread.popleft()
 
     def commit(self, kept):
         for number, consumed in kept.items():
@@ -119,6 +153,7 @@ class FakeEngine(Blocking):
     def draft(self, pending):
         """Right for as many tokens as the state happens to say."""
         self._call()
+        assert not self._open_lanes()
         drafts = {}
         for number, token in pending.items():
             lane = copy(self.lanes[number])
@@ -140,23 +175,27 @@ class FakeEngine(Blocking):
             new.append(fold(new[-1], (old[at + 1] - fold(old[at], 0)) % (2**61 - 1)))
         return handle
 
-    def export(self, handle, tokens):
+    def export_kv(self, sequence, tokens):
         self._call()
-        if not tokens:
-            return {"matrix": np.array([self.checkpoints[handle]])}
-        assert len(tokens) <= EXPORT_TOKENS and tokens.stop <= self.sequences[handle].length
-        return {"kv": np.array(self.sequences[handle].hashes[tokens.start + 1 : tokens.stop + 1])}
+        assert 0 < len(tokens) <= EXPORT_TOKENS and tokens.stop <= self.sequences[sequence].length
+        return {"kv": np.array(self.sequences[sequence].hashes[tokens.start + 1 : tokens.stop + 1])}
 
-    def restore(self, lane, arrays, tokens):
+    def export_checkpoint(self, checkpoint):
         self._call()
-        if "kv" in arrays:
-            held = self.sequences[self.lanes[lane].sequence]
-            held.hashes += arrays["kv"][tokens.start : tokens.stop].tolist()
-            assert held.length <= held.capacity
-        else:
-            [self.lanes[lane].recurrent] = arrays["matrix"].tolist()
+        return {"matrix": np.array([self.checkpoints[checkpoint]])}
 
-    def _row(self, row):
+    def restore_kv(self, lane, arrays, tokens):
+        self._call()
+        held = self.sequences[self.lanes[lane].sequence]
+        held.hashes += arrays["kv"][tokens.start : tokens.stop].tolist()
+        assert held.length <= held.capacity
+
+    def restore_checkpoint(self, lane, arrays):
+        self._call()
+        [self.lanes[lane].recurrent] = arrays["matrix"].tolist()
+
+    def _row(self, row, masks):
+        assert masks is None or len(masks) == 1 + row.drafted
         self._call()  # so that a failure can leave a batch half done
         lane, samples, agreed = self.lanes[row.lane], [], row.sample
         held = self.sequences[lane.sequence]
@@ -170,7 +209,10 @@ class FakeEngine(Blocking):
                     held.hashes[-1],
                     lane.recurrent if self.limits.recurrent else held.hashes[-1],
                 )
-                samples.append(Sample(self.pick(sum(state) // 2, lane), logits=state))
+                # The mask is not applied, but comes back for the caller to check.
+                mask = [masks[len(samples)]] if masks else ()
+                token = self.pick(sum(state) // 2, lane)
+                samples.append(Sample(token, alternatives=mask, logits=state))
                 lane.drawn += 1
                 agreed = left and samples[-1].token == row.tokens[-left]
         assert held.length <= held.capacity
@@ -180,6 +222,13 @@ class FakeEngine(Blocking):
     def used_bytes(self):
         tokens = sum(held.capacity for held in self.sequences.values())
         return tokens + CHECKPOINT_BYTES * len(self.checkpoints)
+
+    def _open_lanes(self):
+        return {*self.tentative, *(row.lane for row in self.launched or ())}
+
+    def _assert_still(self, sequence):
+        in_step = {self.lanes[lane].sequence for lane in self._open_lanes()}
+        assert sequence not in in_step, "a sequence was used in the middle of its step"
 
     def _call(self, more_bytes=0):
         assert not self.broken, "the engine was used after a failure, with no reset"

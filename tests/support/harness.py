@@ -1,17 +1,30 @@
 """The whole core over the fake engine, with a toy template that has one token per character."""
 
 import threading
+from collections import deque
 
 from tests.support.fake_engine import DeviceLostError, FakeEngine, digest, fake_limits
-from twinkv_common.engine import Sampling
 from twinkv_common.history.conversation import Conversation, Message
 from twinkv_common.history.planner import Planner
-from twinkv_common.scheduling.job import Finish, Job, Listener
+from twinkv_common.history.turn import Reply, Turn
+from twinkv_common.scheduling.anticipation import Anticipator
+from twinkv_common.scheduling.events import (
+    ContextFull,
+    Drafted,
+    Finished,
+    Prefilled,
+    Proceed,
+    Sampled,
+    Shift,
+    Stop,
+)
+from twinkv_common.scheduling.job import Finish, Job
 from twinkv_common.scheduling.scheduler import Scheduler
 from twinkv_server.disk.records import Records
 from twinkv_server.disk.states import States
 
 OPEN, CLOSE = 1, 2
+STOP_STRING_TOKENS = 3
 REMINDER = "\n<system-reminder>plan first</system-reminder>"
 
 
@@ -41,47 +54,82 @@ class ToyTemplate:
         return tokens
 
 
-class Turn(Listener):
-    """One request. As a listener it checks every sample against a cold run."""
+def toy_mask(reply):
+    """A toy grammar's mask names the reply so far, so that one used out of turn shows."""
+    return repr(reply).encode()
 
-    def __init__(self, core, conversation, max_tokens, stop_after):
+
+class Request:
+    """The text side of one request, over the real `Turn`. It checks samples against a cold run."""
+
+    def __init__(self, core, conversation, max_tokens, stop_after, constrained):
         self.core, self.conversation, self.stop_after = core, conversation, stop_after
-        self.plan = self.last = core.planner.plan_chat(conversation, ToyTemplate(), max_tokens)
+        self.plan = core.planner.plan_chat(conversation, ToyTemplate(), max_tokens)
+        self.turn = Turn(core.planner, self.plan)
         self.tokens = self.plan.prompt.tokens
-        self.job = Job(self.plan.prompt, Sampling(), max_tokens, self, {CLOSE})
+        self.constrained = constrained
+        self.job = Job(
+            self.plan.prompt,
+            max_tokens=max_tokens,
+            stop_tokens={CLOSE},
+            watched=stop_after is not None or constrained,
+            masks=self._masks([], []),
+        )
+        self.sampled = []
         self.finish = self.reply = self.reuse = None
 
     @property
     def context(self):
         return decode(self.tokens)
 
-    def prefilled(self, done, total):
-        assert done <= total
+    @property
+    def last(self):
+        return self.turn.plan
 
-    def shifted(self):
-        plan = self.core.planner.shift(self.last, self.job.reply)
-        self.last = plan or self.last
-        return plan and plan.prompt
-
-    def sampled(self, sample):
-        cold = digest(self.job.prompt.tokens + self.job.reply[:-1])
-        assert sample.logits == (cold, cold), "wrong state"
-        return len(self.job.reply) != self.stop_after
-
-    def finished(self, finish):
+    def handle(self, event):
+        """Returns the answer, if the event is a question."""
         assert self.finish is None
-        self.finish, sampled = finish, self.job.reply
-        if finish in (Finish.CANCELLED, Finish.FAILED):
-            return len(sampled)
-        # A stop string covers the last three tokens.
-        kept = sampled[: {Finish.END_OF_TURN: -1, Finish.STOPPED: -3}.get(finish)]
-        self.reply, epoch = Message("assistant", decode(kept)), self.core.scheduler.epoch
-        fed = min(len(kept), len(sampled) - 1)
-        self.core.planner.record(self.last, self.reply, kept, fed, epoch)
-        for job in self.core.planner.anticipate(self.last, self.reply, kept) * self.core.pauses:
-            self.core.scheduler.submit(job)
-        self.reuse = self.core.planner.report(self.plan, self.last, self.job, epoch)
-        return len(kept)
+        if isinstance(event, Prefilled):
+            assert event.done <= event.total
+        elif isinstance(event, Sampled):
+            return self._read(event.samples)
+        elif isinstance(event, Drafted):
+            return Proceed(self._masks(self.sampled, event.tokens[:2]))
+        elif isinstance(event, ContextFull):
+            return Shift(self.turn.shift(self.sampled))
+        else:
+            self._end(event)
+        return None
+
+    def _masks(self, reply, allowed):
+        if not self.constrained:
+            return ()
+        return [toy_mask([*reply, *allowed[:count]]) for count in range(len(allowed) + 1)]
+
+    def _read(self, samples):
+        for sample in samples:
+            cold = digest(self.last.prompt.tokens + self.sampled)
+            assert sample.logits == (cold, cold), "wrong state"
+            assert list(sample.alternatives) == list(self._masks(self.sampled, [])), "wrong mask"
+            self.sampled.append(sample.token)
+            if len(self.sampled) == self.stop_after:
+                return Stop(len(self.sampled), kept=len(self.sampled[:-STOP_STRING_TOKENS]))
+        return Proceed(self._masks(self.sampled, [])) if self.job.watched else None
+
+    def _end(self, event):
+        self.finish = event.finish
+        if not event.finish.is_whole:
+            return
+        ending = [CLOSE] if event.finish is Finish.END_OF_TURN else []
+        assert self.job.reply == self.sampled + ending
+        stopped = event.finish is Finish.STOPPED
+        kept = self.sampled[:-STOP_STRING_TOKENS] if stopped else self.sampled
+        self.reply = Message("assistant", decode(kept))
+        self.reuse = self.turn.finish(Reply(self.reply, kept, len(kept)), event.outcome)
+        idle_jobs = self.core.anticipator.jobs_after(self.turn)
+        if self.core.pauses:
+            for job in idle_jobs:
+                self.core.enqueue(job)
 
 
 class Core:
@@ -96,6 +144,10 @@ class Core:
         **limits,
     ):
         self.pauses = True  # whether the server gets time for idle work
+        self.text_delay = 0  # ticks for which the text side handles no event
+        self.requests, self.unhandled = {}, deque()
+        self.anticipator = Anticipator()
+        limits["lookahead"] = limits.get("lookahead", True) and not limits.get("deterministic")
         self.limits = fake_limits(recurrent, **limits)
         self.engine = engine(
             self.limits,
@@ -111,20 +163,39 @@ class Core:
         self.folder.later(written.set)
         assert written.wait(30)
 
-    def submit(self, *messages, max_tokens=1000, stop_after=None, **owner):
-        turn = Turn(self, Conversation(messages, **owner), max_tokens, stop_after)
-        self.scheduler.submit(turn.job)
-        return turn
+    def submit(self, *messages, max_tokens=1000, stop_after=None, constrained=False, **owner):
+        request = Request(
+            self, Conversation(messages, **owner), max_tokens, stop_after, constrained
+        )
+        self.requests[request.job] = request
+        self.enqueue(request.job)
+        return request
+
+    def enqueue(self, job):
+        if self.states:
+            self.states.refresh(job.prompt.space, job.prompt.tokens)
+        self.scheduler.submit(job)
 
     def tick(self):
         try:
             self.scheduler.tick()
         except DeviceLostError:
             self.scheduler.recover()
+        self.unhandled += self.scheduler.take_events()
+        if self.text_delay:
+            self.text_delay -= 1
+            return
+        while self.unhandled:
+            job, event = self.unhandled.popleft()
+            if answer := self.requests[job].handle(event):
+                self.scheduler.answer(job, answer)
+                self.unhandled += self.scheduler.take_events()
+            if isinstance(event, Finished):
+                del self.requests[job]
 
     def drain(self):
         for _ in range(20_000):
-            if not self.scheduler.busy:
+            if not self.scheduler.busy and not self.unhandled:
                 return
             self.tick()
         raise AssertionError("the scheduler makes no progress")

@@ -89,7 +89,8 @@ def scripted(*flags, model=SMOLLM2):
         script[:] = text, end
 
     script = []
-    backend = Backend("fake", Device("cpu", "", 2**40), lambda *given: FakeEngine(given[-1], pick))
+    device = Device("cpu", "", 2**40, asynchronous=True)
+    backend = Backend("fake", device, lambda *given: FakeEngine(given[-1], pick))
     with serving(model, *flags, backend=backend) as server:
         server.say, server.spell = say, spell
         server.context = lambda: spell(server.engine.lanes[0].prompt)

@@ -22,9 +22,9 @@ def forget_states(server):
     """Fail one request in the engine, which empties the cache and spares the ledger."""
 
     def fail_once(rows):
-        del server.engine.step
+        del server.engine.launch
         raise RuntimeError("on purpose")
 
-    server.engine.step = fail_once
+    server.engine.launch = fail_once
     with pytest.raises(Exception, match="failed in the engine"):
         server.chat(GO)

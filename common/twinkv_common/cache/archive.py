@@ -1,20 +1,23 @@
-"""What the core asks of a slower tier, and which of its states it puts there."""
+"""What the core asks of a slower tier, and which of the pieces there are worth restoring."""
 
-from collections.abc import Iterator
 from typing import Literal, NamedTuple, Protocol
 
-from ..engine import EXPORT_TOKENS, Arrays, Engine
-from .tree import Mark, Node, source_of
+from ..engine import EXPORT_TOKENS, Arrays
 
-Kind = Literal["kv", "state", "shared"]  # the last two are checkpoints
+# `state` is a conversation's own checkpoint, and `shared` is one that others resume from too.
+PieceKind = Literal["kv", "state", "shared"]
 
 
 class Piece(NamedTuple):
     """The KV of some tokens within one block of `EXPORT_TOKENS`, or the checkpoint at `end`."""
 
-    kind: Kind
+    kind: PieceKind
     start: int
     end: int
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.kind != "kv"
 
 
 class LostPieceError(Exception):
@@ -22,6 +25,8 @@ class LostPieceError(Exception):
 
 
 class Reading(Protocol):
+    """Pieces that other threads are reading ahead, in order."""
+
     def next(self, wait: bool) -> tuple[Piece, Arrays] | None:
         """None if the next piece is not in memory yet, even after a short `wait`."""
 
@@ -29,83 +34,62 @@ class Reading(Protocol):
 
 
 class SavedPrefix(Protocol):
-    """The pieces that lie along one run of tokens. No method waits for a file's content."""
+    """The pieces along one run of tokens. The device thread uses it, so it touches no file."""
 
     def block(self, start: int) -> list[Piece]:
-        """The pieces whose last token is in the block that starts there."""
+        """The known pieces whose last token is in the block that starts there."""
 
     def read(self, pieces: list[Piece]) -> Reading:
-        """They are spared from the quota until the reading is closed."""
+        """The pieces are spared from the quota until the reading is closed."""
 
-    def has_room(self, piece: Piece, urgent: bool) -> bool:
-        """Whether to export it. An `urgent` one cannot wait for the writes before it."""
+    def can_write(self, piece: Piece, urgent: bool) -> bool:
+        """Whether to export the piece. An `urgent` one cannot wait for the writes before it."""
 
     def write(self, piece: Piece, arrays: Arrays) -> None: ...
 
-    def keep(self, pieces: list[Piece], alone: bool) -> None:
-        """Mark these as just used. If `alone`, drop the other checkpoints of kind `state`."""
+    def keep(self, pieces: list[Piece], superseded: list[Piece]) -> None:
+        """Mark `pieces` as just used. Once they are all safely stored, delete `superseded`."""
 
 
 class Archive(Protocol):
-    def shelf(self, space: str, tokens: list[int]) -> SavedPrefix: ...
+    def refresh(self, space: str, tokens: list[int]) -> None:
+        """Learn what is stored along these tokens. It lists files, so the thread pool calls it."""
+
+    def prefix(self, space: str, tokens: list[int]) -> SavedPrefix: ...
 
 
-def saved_pieces(shelf: SavedPrefix, start: int, limit: int, recurrent: bool) -> list[Piece]:
-    """What takes a state at `start` furthest towards `limit`."""
-    found: list[Piece] = []
-    checkpoint = None
-    for first in range(start - start % EXPORT_TOKENS, limit, EXPORT_TOKENS):
-        pieces = [piece for piece in shelf.block(first) if piece.end <= limit]
-        found += _cover(pieces, max(start, first))
-        reached = found[-1].end if found else start
-        usable = (p for p in pieces if p.kind != "kv" and start < p.end <= reached)
-        checkpoint = max(usable, key=lambda piece: piece.end, default=checkpoint)
-        if reached < first + EXPORT_TOKENS:
-            break
-    if not recurrent:
-        return found
-    return [*(p for p in found if p.start < checkpoint.end), checkpoint] if checkpoint else []
+def block_starts(start: int, end: int) -> range:
+    """Where each block that has some of these tokens begins."""
+    return range(start - start % EXPORT_TOKENS, end, EXPORT_TOKENS)
 
 
-def save(engine: Engine, archive: Archive, space: str, node: Node, urgent: bool) -> Iterator[None]:
-    """Each step exports one piece that the archive lacks. The tree must not change meanwhile.
-
-    Of the checkpoints, only the first that is shared (the system prompt's) and the last are kept.
-    """
-    path = list(node.lineage())[::-1]
-    shelf = archive.shelf(space, [token for n in path for token in n.tokens])
-    shared = [n for n in path if n.checkpoint and n.checkpoint.mark is Mark.SHARED][:1]
-    wanted: list[Piece] = []
-    for stop in dict.fromkeys([*shared, node]):
-        # KV is cut at each checkpoint, since what follows may not match the next request.
-        done = wanted[-1].end if wanted else 0
-        for first in range(done - done % EXPORT_TOKENS, stop.end, EXPORT_TOKENS):
-            start, end = max(done, first), min(first + EXPORT_TOKENS, stop.end)
-            there = [piece for piece in shelf.block(first) if piece.end <= end]
-            wanted += (found := _cover(there, start))
-            reached = found[-1].end if found else start
-            missing = [Piece("kv", reached, end)] if reached < end else []
-            if stop.checkpoint and end == stop.end:
-                checkpoint = Piece("shared" if stop in shared else "state", end, end)
-                (wanted if checkpoint in there else missing).append(checkpoint)
-            for piece in missing:
-                if not shelf.has_room(piece, urgent):
-                    return
-                if piece.kind != "kv" and stop.checkpoint:
-                    arrays = engine.export_checkpoint(stop.checkpoint.handle)
-                else:
-                    arrays = engine.export_kv(source_of(node), range(piece.start, piece.end))
-                shelf.write(piece, arrays)
-                wanted.append(piece)
-                yield
-    shelf.keep(wanted, node.final)
-    node.unsaved = False
-
-
-def _cover(pieces: list[Piece], start: int) -> list[Piece]:
+def contiguous_kv(pieces: list[Piece], start: int) -> list[Piece]:
     """Pieces of KV that follow each other from `start`, as far as they go. They may overlap."""
-    covering = []
-    while further := [p for p in pieces if p.kind == "kv" and p.start <= start < p.end]:
-        covering.append(max(further, key=lambda piece: piece.end))
-        start = covering[-1].end
-    return covering
+    chain: list[Piece] = []
+    while True:
+        further = [p for p in pieces if not p.is_checkpoint and p.start <= start < p.end]
+        if not further:
+            return chain
+        chain.append(max(further, key=lambda piece: piece.end))
+        start = chain[-1].end
+
+
+def restorable_pieces(
+    saved: SavedPrefix, start: int, limit: int, needs_checkpoint: bool
+) -> list[Piece]:
+    """The pieces that take a state at `start` furthest towards `limit`."""
+    kv: list[Piece] = []
+    checkpoints: list[Piece] = []
+    for block in block_starts(start, limit):
+        pieces = [piece for piece in saved.block(block) if piece.end <= limit]
+        kv += contiguous_kv(pieces, max(start, block))
+        reached = kv[-1].end if kv else start
+        checkpoints += [p for p in pieces if p.is_checkpoint and start < p.end <= reached]
+        if reached < block + EXPORT_TOKENS:
+            break
+    if not needs_checkpoint:
+        return kv
+    if not checkpoints:
+        return []
+    last = max(checkpoints, key=lambda piece: piece.end)
+    return [*(piece for piece in kv if piece.start < last.end), last]

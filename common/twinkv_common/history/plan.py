@@ -1,11 +1,12 @@
-"""What the planner decides for one request, and what a response says of it."""
+"""What the planner decides for one request."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import NamedTuple, Protocol
 
-from ..scheduling.job import Prompt
+from ..cache.prompt import Prompt
 from .conversation import Conversation
 from .ledger import Record
+from .report import Reason
 from .shift import Cut, Cutter, ShiftMode
 from .visible import Link
 
@@ -28,6 +29,8 @@ class Renderer(Protocol):
 
 @dataclass(frozen=True)
 class Chat:
+    """A request's conversation, with all that it takes to render or to cut it again."""
+
     conversation: Conversation
     links: list[Link]
     renderer: Renderer
@@ -35,30 +38,22 @@ class Chat:
     shift: ShiftMode
 
 
+class ExpectedState(NamedTuple):
+    """A state that an earlier turn computed, and that this one should find in the cache."""
+
+    tokens: int
+    epoch: int  # how many engine failures came before it
+    reply_name: str  # the message that it ends with
+
+
 @dataclass
 class Plan:
     prompt: Prompt
-    chat: Chat | None = None
-    record: Record | None = None  # the one continued
-    held: int = 0  # tokens that a known conversation had computed, and this one shares
-    held_epoch: int = 0
-    held_through: str = ""
+    chat: Chat | None = None  # None for a bare prompt
+    record: Record | None = None  # the one that the prompt continues
+    expected: ExpectedState | None = None
     hidden: int | None = None  # None if the context holds nothing that the request dropped
-    reason: str | None = None
+    reason: Reason | None = None
     cut: Cut = frozenset()
     next_cut: Cut | None = None  # the one whose state is being prepared
     shifts: int = 0
-
-
-@dataclass(frozen=True)
-class Report:
-    match: Literal["exact-prefix", "visible-prefix", "miss"]
-    cached: int
-    restored: int
-    prefilled: int
-    hidden: int
-    dropped: int
-    shifts: int
-    drafted: int
-    accepted: int
-    reason: str | None

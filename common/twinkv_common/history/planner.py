@@ -1,32 +1,34 @@
-"""Turns a conversation into the tokens that the model will see, and accounts for them after."""
+"""Turns a conversation into the tokens that the model will see."""
 
-from collections import deque
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import count
 from typing import Literal
 
-from ..cache.tree import Mark, Slide, common_prefix
+from ..cache.prompt import SLID_SPACE, Mark, Prompt, Slide
 from ..errors import ContextOverflowError, RequestError
 from ..model.sizing import Limits
-from ..scheduling.job import IDLE_JOBS, SLID, Job, Prompt
+from ..tokens import common_prefix
 from .conversation import Conversation, Message
 from .expectation import next_request
 from .ledger import Ledger, Lookup, RecordStore, Setting, name
-from .plan import Chat, Plan, Renderer, Report
+from .marks import WORTH_A_CHECKPOINT, place_marks
+from .plan import Chat, ExpectedState, Plan, Renderer
+from .report import Cause, Reason
 from .shift import Cut, Cutter, ShiftMode, surviving
 from .spans import DEFAULT_TAGS, SpanScanner
-from .visible import chain, reply_link
-
-_SHORT_PROMPT = 1024
-_REPLY_ROOM = 8192
-_WORTH_A_MARK = 8  # a checkpoint that saves fewer tokens costs more than it saves
+from .visible import chain
 
 History = Literal["live", "exact"]
 
+_SHORT_PROMPT = 1024  # a first request of fewer tokens may be a one-off, such as a title
+_MOST_REPLY_RESERVE = 8192  # tokens that hidden ones must leave for the reply
+_WAS_CUT = Reason(Cause.CUT, "the context was cut")
+
 
 class Planner:
+    """One for each model. Its methods render templates, so they run on the thread pool."""
+
     def __init__(
         self,
         limits: Limits,
@@ -35,15 +37,16 @@ class Planner:
         shift: ShiftMode = "off",
         store: RecordStore | None = None,
     ) -> None:
-        self._limits, self._ctx, self._shift = limits, limits.ctx, shift
+        self.limits = limits
         self.history: History = "exact" if limits.deterministic else history
-        # With less room, a prepared state would evict the conversation that it is for.
+        # In a smaller cache, a prepared state would evict the conversation that it is for.
         self.prepares_cuts = limits.cache_tokens >= 2 * limits.ctx and not limits.deterministic
         self.scanner = SpanScanner([*DEFAULT_TAGS, *extra_tags])
-        self._slides = count()
-        self._reported_epoch = 0
-        self._anticipated: deque[tuple[Job, bytes]] = deque(maxlen=IDLE_JOBS)
         self.ledger = Ledger(store=store)
+        self.reported_epoch = 0  # how many engine failures some response has told of
+        self._ctx = limits.ctx
+        self._shift = shift
+        self._slides = count()
 
     @property
     def shifts(self) -> bool:
@@ -51,9 +54,9 @@ class Planner:
 
     def plan_text(self, tokens: list[int], tenant: str = "") -> Plan:
         """A bare prompt, which only the prefix tree can help, and which has no turns to cut."""
-        self._check(tokens)
+        self._check_length(tokens)
         marks = {len(tokens) - 1: Mark.PROMPT}
-        return Plan(Prompt(tokens, marks, len(tokens) >= _SHORT_PROMPT, tenant))
+        return Plan(Prompt(tokens, marks, lasting=len(tokens) >= _SHORT_PROMPT, space=tenant))
 
     def plan_chat(
         self,
@@ -63,205 +66,167 @@ class Planner:
         may_cut: bool = False,
     ) -> Plan:
         """`may_cut` asks for `rebuild` where shift is off."""
-        links = chain(conversation, self.scanner)
-        cutter = Cutter(
-            conversation, links, lambda kept: len(renderer.render(kept) or ()), self._ctx
-        )
-        shift = "rebuild" if may_cut and self._shift == "off" else self._shift
-        chat, found = (
-            Chat(conversation, links, renderer, cutter, shift),
-            self.ledger.find(links, conversation.tenant),
-        )
-        if found.record and found.record.setting.cut and shift == "off":
+        chat = self._chat(conversation, renderer, may_cut)
+        found = self.ledger.find(chat.links, conversation.tenant)
+        if found.record and found.record.setting.cut and chat.shift == "off":
             found = Lookup(reason="its context had been cut, and this request allows no cut")
-        old = found.record.setting if found.record else Setting(conversation.tenant)
-        # Where no record may say, the request alone decides the cut.
-        cut = old.cut
-        if shift != "off" and (self._limits.deterministic or not found.record):
-            cut = self._stateless_cut(chat, 0)
-        plan = self._afresh(chat, cut, old.space)
-        plan.shifts, plan.next_cut, plan.reason = int(cut != old.cut), old.next_cut, found.reason
-        # Hidden tokens may not squeeze the reply: the client cannot know of them.
-        room = min(max_tokens or self._ctx, self._ctx // 8, _REPLY_ROOM)
-        longest = max(self._ctx - max(room, 1), len(plan.prompt.tokens)) if shift == "off" else None
-        after = self._continue(plan, chat, found, longest)
-        if len(plan.prompt.tokens) >= self._ctx and shift != "off":
-            plan = self._cut(plan, chat, [], found.record.tokens() if found.record else [])
+        plan = self._exact_plan(chat, found)
+        after = self._continue(plan, chat, found, max_tokens)
+        if len(plan.prompt.tokens) >= self._ctx and chat.shift != "off":
+            old_context = found.record.tokens() if found.record else []
+            plan = self._cut(plan, chat, reply=[], old_context=old_context)
             after = None
-        self._check(plan.prompt.tokens)
-        self._place_marks(plan, chat, after)
+        self._check_length(plan.prompt.tokens)
+        place_marks(plan, chat, self.scanner, after)
         return plan
 
     def shift(self, plan: Plan, reply: list[int]) -> Plan | None:
-        """The plan on which a reply that has filled the context goes on, if a cut makes room."""
+        """The plan on which a reply that has filled the context goes on, if a cut frees enough."""
         if not plan.chat or plan.chat.shift == "off":
             return None
-        shifted = self._cut(plan, plan.chat, reply, plan.prompt.tokens + reply)
+        shifted = self._cut(plan, plan.chat, reply, old_context=plan.prompt.tokens + reply)
         if len(shifted.prompt.tokens) + len(reply) >= self._ctx:
             return None
-        self._place_marks(shifted, plan.chat, None)
+        place_marks(shifted, plan.chat, self.scanner)
         return shifted
 
-    def record(
-        self, plan: Plan, reply: Message, tokens: Sequence[int], fed: int, epoch: int
-    ) -> None:
-        """Note a finished reply to a chat.
+    def choose_next_cut(self, plan: Plan, chat: Chat, length: int) -> Cut | None:
+        """The cut to prepare while idle, once a context has come to this length."""
+        if plan.next_cut is not None or not self._nears_a_cut(chat, length):
+            return plan.next_cut
+        excess = self._ctx - (plan.hidden or 0) - chat.cutter.high_water
+        return chat.cutter.deepen(plan.cut, excess)
 
-        `tokens` spell the reply, with no end-of-turn token. The model has consumed the first `fed`.
-        """
-        chat, prompt = plan.chat, plan.prompt
-        assert chat
-        context = [*prompt.tokens, *tokens]
-        # If the template refuses this cut, the turn that needs it will say so.
-        with suppress(RequestError):
-            if plan.next_cut is None and self._nears_a_cut(chat, len(context)):
-                excess = self._ctx - (plan.hidden or 0) - chat.cutter.high_water
-                plan.next_cut = chat.cutter.deepen(plan.cut, excess)
-        index, tools = len(chat.conversation.messages), chat.conversation.tools
-        links = [*chat.links, reply_link(chat.links[-1], reply, index, tools)]
-        setting = Setting(prompt.space, plan.cut, plan.next_cut, epoch)
-        self.ledger.add(plan.record, links, context, len(prompt.tokens) + fed, setting)
+    def prepared_cut(self, plan: Plan, chat: Chat, length: int) -> Prompt | None:
+        """The prompt after the next cut, if a context of this length will soon need it."""
+        if plan.next_cut is None or not self._nears_a_cut(chat, length):
+            return None
+        prepared = self._render(chat, plan.next_cut, plan.prompt.space)
+        place_marks(prepared, chat, self.scanner)
+        return prepared.prompt
 
-    def anticipate(self, plan: Plan, reply: Message, tokens: Sequence[int]) -> list[Job]:
-        """After `record`: idle work for the next turn. It renders, so keep it off the device."""
-        chat, context, prompts = plan.chat, [*plan.prompt.tokens, *tokens], []
-        assert chat
-        with suppress(RequestError):
-            if plan.next_cut is not None and self._nears_a_cut(chat, len(context)):
-                ahead = self._afresh(chat, plan.next_cut, plan.prompt.space)
-                self._place_marks(ahead, chat, None)
-                prompts.append(ahead.prompt)
-            # A call's result comes at once, and changes nothing before it.
-            if self.history == "exact" and not reply.calls:
-                expected = next_request(chat.cutter.apply(plan.cut), reply, self.scanner)
-                # Less its last token, which may merge with the user's first word.
-                head = chat.renderer.render_before(expected, len(expected.messages) - 1, None)[:-1]
-                if common_prefix(context, head) + _WORTH_A_MARK < min(len(context), len(head)):
-                    prompts.append(Prompt(head, lasting=False, space=plan.prompt.space))
-        jobs = [Job(prompt, idle=True) for prompt in prompts if len(prompt.tokens) < self._ctx]
-        keys = {link.key for link in chat.links}
-        for job, key in list(self._anticipated):
-            job.cancelled |= key in keys  # its conversation has moved on
-        self._anticipated.extend((job, chat.links[-1].key) for job in jobs)
-        return jobs
+    def expected_transcript(
+        self, plan: Plan, chat: Chat, reply: Message, context: list[int]
+    ) -> Prompt | None:
+        """Under `exact`, how the next request is likely to begin, if the context differs."""
+        # A call's result comes at once, and changes nothing before it.
+        if self.history != "exact" or reply.calls:
+            return None
+        expected = next_request(chat.cutter.apply(plan.cut), reply, self.scanner)
+        tokens = chat.renderer.render_before(expected, len(expected.messages) - 1, None)
+        tokens = tokens[:-1]  # the last one may merge with the user's first word
+        if common_prefix(context, tokens) + WORTH_A_CHECKPOINT >= min(len(context), len(tokens)):
+            return None
+        return Prompt(tokens, lasting=False, space=plan.prompt.space)
 
-    def report(self, first: Plan, last: Plan, job: Job, epoch: int) -> Report:
-        """`last` is the plan after any shifts in mid-reply."""
-        cached = job.match.resumable if job.match else 0
-        lost = cached < first.held and not self._limits.deterministic
-        reasons = [first.reason]
-        if epoch > self._reported_epoch or (lost and epoch > first.held_epoch):
-            reasons.append("an engine failure discarded the cached states")
-        elif lost:
-            reasons.append(
-                f"the state after {first.held_through} was not cached: it was evicted,"
-                " or a recurrent state had no checkpoint there"
-            )
-        if job.recomputed:
-            what = "paused for memory" if last is first else "was cut in mid-reply"
-            reasons.append(f"it {what}, and computed {job.recomputed} tokens again")
-        if last.prompt.slide_failed:
-            reasons.append("the KV to slide was gone or had no room, so it was computed again")
-        self._reported_epoch = epoch
-        chat = last.chat
-        return Report(
-            "miss" if not cached else "exact-prefix" if first.hidden is None else "visible-prefix",
-            cached,
-            min(job.restored, cached),
-            len(first.prompt.tokens) - cached,
-            first.hidden or 0,
-            len(chat.conversation.messages) - len(chat.cutter.kept(last.cut))
-            if chat and last.cut
-            else 0,
-            last.shifts,
-            job.drafted,
-            job.accepted,
-            "; ".join(filter(None, reasons)) or None,
-        )
+    def _chat(self, conversation: Conversation, renderer: Renderer, may_cut: bool) -> Chat:
+        def size(kept: Conversation) -> int:
+            return len(renderer.render(kept) or ())
 
-    def _check(self, tokens: list[int]) -> None:
+        links = chain(conversation, self.scanner)
+        shift = self._shift
+        if may_cut and shift == "off":
+            shift = "rebuild"
+        cutter = Cutter(conversation, links, size, self._ctx)
+        return Chat(conversation, links, renderer, cutter, shift)
+
+    def _check_length(self, tokens: list[int]) -> None:
         if not tokens:
             raise RequestError("the prompt has no tokens")
         if len(tokens) >= self._ctx:
             raise ContextOverflowError(len(tokens), self._ctx)
 
-    def _afresh(self, chat: Chat, cut: Cut, space: str) -> Plan:
+    def _render(self, chat: Chat, cut: Cut, space: str) -> Plan:
         tokens = chat.renderer.render(chat.cutter.apply(cut)) or []
         lasting = len(tokens) >= _SHORT_PROMPT or any(link.is_reply for link in chat.links)
-        return Plan(Prompt(tokens, {}, lasting, space), chat, cut=cut)
+        return Plan(Prompt(tokens, lasting=lasting, space=space), chat, cut=cut)
+
+    def _exact_plan(self, chat: Chat, found: Lookup) -> Plan:
+        """The request as the template renders it, under the cut that its conversation has."""
+        previous = found.record.setting if found.record else Setting(chat.conversation.tenant)
+        cut = previous.cut
+        if chat.shift != "off" and (self.limits.deterministic or not found.record):
+            cut = self._stateless_cut(chat, reply_length=0)
+        plan = self._render(chat, cut, previous.space)
+        plan.next_cut = previous.next_cut
+        if cut != previous.cut:
+            plan.shifts = 1
+        if found.reason:
+            plan.reason = Reason(Cause.NOT_ON_RECORD, found.reason)
+        return plan
+
+    def _continue(
+        self, plan: Plan, chat: Chat, found: Lookup, max_tokens: int | None
+    ) -> int | None:
+        """Swap the plan's tokens for a record's and the new messages', where that can be done.
+
+        Returns the index of the record's reply among the kept messages, if it was done.
+        """
+        record = found.record
+        if not record or not found.reply:
+            return None
+        recorded = record.tokens()
+        after = None
+        obstacle = "--history is exact"
+        if self.history == "live":
+            index = chat.cutter.kept(plan.cut).index(found.reply.index or 0)
+            tail = chat.renderer.render(chat.cutter.apply(plan.cut), index) or []
+            length = len(recorded) + len(tail)
+            if not tail:
+                obstacle = "the template cannot go on"
+            elif not self._fits(plan, chat, length, max_tokens):
+                obstacle = "the hidden tokens no longer fit"
+            else:
+                if found.hides_at:
+                    plan.hidden = max(length - len(plan.prompt.tokens), 0)
+                plan.prompt.tokens = recorded + tail
+                plan.record = record
+                after = index
+        if plan.shifts:
+            plan.reason = _WAS_CUT
+        elif common_prefix(recorded, plan.prompt.tokens) < len(recorded):
+            text = f"{name(found.hides_at or found.reply)} was rendered afresh: {obstacle}"
+            plan.reason = Reason(Cause.RENDERED_AFRESH, text)
+        else:
+            plan.expected = ExpectedState(record.computed, record.setting.epoch, name(found.reply))
+        return after
+
+    def _fits(self, exact: Plan, chat: Chat, length: int, max_tokens: int | None) -> bool:
+        """Hidden tokens must not squeeze the reply, since the client cannot know of them."""
+        if chat.shift != "off" or length <= len(exact.prompt.tokens):
+            return True
+        reserve = min(max_tokens or self._ctx, self._ctx // 8, _MOST_REPLY_RESERVE)
+        return length <= self._ctx - max(reserve, 1)
 
     def _nears_a_cut(self, chat: Chat, length: int) -> bool:
-        is_long = chat.shift == "rebuild" and self.prepares_cuts and length > self._ctx // 2
-        return is_long and length >= chat.cutter.high_water
+        if chat.shift != "rebuild" or not self.prepares_cuts:
+            return False
+        # The first test spares short conversations the rendering that `high_water` takes.
+        return length > self._ctx // 2 and length >= chat.cutter.high_water
 
-    def _stateless_cut(self, chat: Chat, reply: int) -> Cut:
-        return chat.cutter.deepen(
-            frozenset(), chat.cutter.size(frozenset()) + reply - self._ctx + 1
-        )
+    def _stateless_cut(self, chat: Chat, reply_length: int) -> Cut:
+        """The cut that the request alone decides, for when no record may."""
+        excess = chat.cutter.size(frozenset()) + reply_length - self._ctx + 1
+        return chat.cutter.deepen(frozenset(), excess)
 
-    def _cut(self, plan: Plan, chat: Chat, reply: list[int], old: list[int]) -> Plan:
-        """Shift a plan that has run out of room. `old` is the context whose KV may be cached."""
-        cutter, cut = chat.cutter, plan.next_cut
-        if self._limits.deterministic:
+    def _cut(self, plan: Plan, chat: Chat, reply: list[int], old_context: list[int]) -> Plan:
+        """Shift a plan that has filled the context. The KV of `old_context` may be cached."""
+        cutter = chat.cutter
+        cut = plan.next_cut
+        if self.limits.deterministic:
             cut = self._stateless_cut(chat, len(reply))
         elif cut is None or cutter.size(cut) + len(reply) > cutter.high_water:
             cut = cutter.deepen(plan.cut, cutter.size(plan.cut) + len(reply) - cutter.high_water)
-        shifted = self._afresh(chat, cut, plan.prompt.space)
-        shifted.shifts, shifted.reason = plan.shifts + 1, "the context was cut"
+        shifted = self._render(chat, cut, plan.prompt.space)
+        shifted.shifts = plan.shifts + 1
+        shifted.reason = _WAS_CUT
         if chat.shift == "slide":
             prompt = shifted.prompt
-            slide = Slide(prompt.space, old, surviving(old, (prompt.tokens + reply)[:-1]))
+            ranges = surviving(old_context, (prompt.tokens + reply)[:-1])
             # Slid KV is approximate, so it gets a tree that no other conversation can name.
-            shifted.prompt = replace(prompt, space=f"{SLID}{next(self._slides)}", slide=slide)
+            shifted.prompt = replace(
+                prompt,
+                space=f"{SLID_SPACE}{next(self._slides)}",
+                slide=Slide(prompt.space, old_context, ranges),
+            )
         return shifted
-
-    def _continue(self, plan: Plan, chat: Chat, found: Lookup, longest: int | None) -> int | None:
-        """Swap the plan's tokens for a record's where it can, and return that reply's index."""
-        record, reply, hides_at, _ = found
-        if not record or not reply:
-            return None
-        recorded, prompt, tail, after = record.tokens(), plan.prompt, None, None
-        if self.history == "live":
-            after = chat.cutter.kept(plan.cut).index(reply.index or 0)
-            tail = chat.renderer.render(chat.cutter.apply(plan.cut), after)
-        if tail and (longest is None or len(recorded) + len(tail) <= longest):
-            if hides_at:
-                plan.hidden = max(len(recorded) + len(tail) - len(prompt.tokens), 0)
-            prompt.tokens, plan.record = recorded + tail, record
-        if plan.shifts:
-            plan.reason = "the context was cut"
-        elif common_prefix(recorded, prompt.tokens) < len(recorded):
-            if self.history == "exact":
-                why = "--history is exact"
-            else:
-                why = "the hidden tokens no longer fit" if tail else "the template cannot go on"
-            plan.reason = f"{name(hides_at or reply)} was rendered afresh: {why}"
-        else:
-            plan.held, plan.held_epoch = record.computed, record.setting.epoch
-            plan.held_through = name(reply)
-        return after if plan.record else None
-
-    def _place_marks(self, plan: Plan, chat: Chat, after: int | None) -> None:
-        """Ask for checkpoints where later requests are likely to part from this one."""
-        conversation, prompt = chat.cutter.apply(plan.cut), plan.prompt
-        messages = conversation.messages
-        start = plan.record.length if plan.record else 0
-        wanted: dict[int, Mark] = {}
-        # For a span right after the reply, that reply's own checkpoint will do.
-        for index in range(len(messages) - 1, -1 if after is None else after + 1, -1):
-            if (
-                messages[index].role != "assistant"
-                and self.scanner.split(messages[index].text).spans
-            ):
-                wanted[index] = Mark.SPAN
-                break
-        if after is None:
-            first = next((n for n, m in enumerate(messages) if m.role != "system"), None)
-            if first is not None:
-                wanted[first] = Mark.SHARED
-        tail = max(chat.renderer.unstable_tail(conversation), 1)
-        prompt.marks = {len(prompt.tokens) - tail: Mark.PROMPT}
-        for index, mark in wanted.items():
-            before = chat.renderer.render_before(conversation, index, after)
-            if (shared := common_prefix(before, prompt.tokens[start:])) >= _WORTH_A_MARK:
-                prompt.marks[start + shared] = mark

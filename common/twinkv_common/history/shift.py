@@ -7,8 +7,8 @@ from functools import cached_property
 from itertools import islice, takewhile
 from typing import Literal
 
-from ..cache.tree import common_prefix
 from ..model.sizing import round_up
+from ..tokens import common_prefix
 from .conversation import Conversation, Message, Role
 from .visible import Link
 

@@ -4,72 +4,77 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from ..cache.tree import Mark, Match, Slide
-from ..engine import Sample, Sampling
+from ..cache.prompt import Prompt
+from ..engine import Sampling
+from ..history.report import Outcome
 
-IDLE_JOBS = 16  # the most that wait; older ones are dropped
-SLID = "\0"  # begins the name of a space whose states are approximate
+MOST_IDLE_JOBS = 16  # that wait; older ones are dropped
+
+
+class Purpose(Enum):
+    """All but a request are idle jobs, which run only while nothing else does."""
+
+    REQUEST = auto()
+    PREPARED_CUT = auto()  # the context after a conversation's next shift
+    EXPECTED_TRANSCRIPT = auto()  # how a conversation's next request is likely to begin
 
 
 class Finish(Enum):
     END_OF_TURN = auto()  # the last token sampled is a stop token
-    STOPPED = auto()  # by the listener
+    STOPPED = auto()  # by the text side
     LENGTH = auto()
     CANCELLED = auto()
     FAILED = auto()
 
-
-@dataclass
-class Prompt:
-    tokens: list[int]
-    marks: dict[int, Mark] = field(default_factory=dict)  # where to checkpoint
-    lasting: bool = True  # False for a short one-off, whose state goes first
-    space: str = ""  # the tree that holds its states: a tenant's, or one slid conversation's
-    slide: Slide | None = None  # old KV to start from
-    slide_failed: bool = False
-
     @property
-    def slid(self) -> bool:
-        return self.space.startswith(SLID)
-
-
-class Listener:
-    """Is told how a job goes. This one wants nothing, which suits idle work."""
-
-    def prefilled(self, done: int, total: int) -> None:
-        pass
-
-    def masks(self, draft: Sequence[int]) -> Sequence[bytes]:
-        """`Row.masks` for the next token, and after each drafted one while they are allowed."""
-        return ()
-
-    def sampled(self, sample: Sample) -> bool:
-        """Take a token that is no stop token, and say whether to go on."""
-        return True
-
-    def shifted(self) -> Prompt | None:
-        """The context is full: a shorter prompt for the reply to go on from, if there is one."""
-        return None
-
-    def finished(self, finish: Finish) -> int:
-        """Called once. Returns how many of the sampled tokens belong to the reply."""
-        return 0
+    def is_whole(self) -> bool:
+        """Whether the client gets a reply, which its next request will then hold."""
+        return self not in (Finish.CANCELLED, Finish.FAILED)
 
 
 @dataclass(eq=False)
 class Job:
+    """Any thread may read a submitted job and set `cancelled`. The device thread writes the rest.
+
+    A job is *watched* if its text can stop it (a stop string, a one-call limit) or limits its next
+    token (a grammar). The scheduler then needs an answer to each of its `Sampled` events.
+    """
+
     prompt: Prompt
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int = 1
-    listener: Listener = field(default_factory=Listener)
     stop_tokens: Set[int] = frozenset()
-    idle: bool = False  # runs only while nothing else does
-    cancelled: bool = False  # any thread may set this
-    # The scheduler writes the rest.
+    purpose: Purpose = Purpose.REQUEST
+    watched: bool = False
+    masks: Sequence[bytes] = ()  # under a grammar: for the next token, then along a draft
+    cancelled: bool = False
+
     reply: list[int] = field(default_factory=list)
-    match: Match | None = None  # what the cache offered when the job first ran
-    computed: int = 0  # how far it had come when it last paused or shifted
+    finish: Finish | None = None
+    cached: int | None = None  # what the cache offered when the job first ran; None until then
+    reached: int = 0  # its position when it was last preempted or shifted
     recomputed: int = 0  # tokens that it had to compute again after that
     restored: int = 0  # tokens that came from the archive
     drafted: int = 0
     accepted: int = 0
+
+    @property
+    def idle(self) -> bool:
+        return self.purpose is not Purpose.REQUEST
+
+    def resume_at(self, position: int) -> None:
+        """Account for starting, or starting again, from a cached state of that many tokens."""
+        if self.cached is None:
+            self.cached = position
+        self.recomputed += max(self.reached - position, 0)
+
+    def outcome(self, epoch: int) -> Outcome:
+        return Outcome(
+            cached=self.cached or 0,
+            restored=self.restored,
+            recomputed=self.recomputed,
+            sampled=len(self.reply),
+            drafted=self.drafted,
+            accepted=self.accepted,
+            epoch=epoch,
+        )

@@ -1,17 +1,24 @@
-"""When to guess a reply's next tokens, and guesses taken from its own context."""
+"""When to draft a reply's next tokens, and drafts copied from its own context."""
 
 from ..model.sizing import Limits
+from ..tokens import searchable
 
-_LONGEST_REST = 64  # steps
+_FIRST_REST = 4  # steps
+_LONGEST_REST = 64
+_MATCH_LENGTHS = (4, 12)
+# So short a match is often chance, and is trusted only where drafting was asked for by name.
+_EAGER_MATCH_LENGTHS = (2, 4, 12)
 
 
 class Drafter:
-    """One per running request."""
+    """One for each running request. Only the device thread uses it."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._text = ""  # the context, a character to a token, which `str` searches at C speed
-        self._rest = self._last_rest = 0
+        self._context = ""  # the tokens searched so far
+        self._draft: list[int] = []  # what that search found
+        self._rest = 0  # steps until the next draft
+        self._last_rest = 0
 
     @property
     def ready(self) -> bool:
@@ -19,19 +26,32 @@ class Drafter:
 
     def from_context(self, tokens: list[int]) -> list[int]:
         """What followed the last time that the context ended as it does now."""
-        self._text += "".join(map(chr, tokens[len(self._text) :]))
-        # A short match is often chance, so it is trusted only where drafting was asked for.
-        for length in (12, 4) if self._limits.break_even else (12, 4, 2):
-            if (at := self._text.rfind(self._text[-length:], 0, -1)) >= 0:
-                following = tokens[at + length : at + length + self._limits.draft]
-                return (following * self._limits.draft)[: self._limits.draft]
-        return []
+        if len(tokens) > len(self._context):
+            self._context += searchable(tokens[len(self._context) :])
+            self._draft = self._search(tokens)
+        return self._draft
 
     def observe(self, drafted: int, accepted: int) -> None:
         """Each draft in a row that does not pay doubles the rest before the next."""
         if not drafted:
             self._rest = max(self._rest - 1, 0)
         elif accepted < min(self._limits.break_even, drafted):
-            self._rest = self._last_rest = min(2 * self._last_rest or 4, _LONGEST_REST)
+            self._last_rest = min(max(2 * self._last_rest, _FIRST_REST), _LONGEST_REST)
+            self._rest = self._last_rest
         else:
             self._last_rest = 0
+
+    def _search(self, tokens: list[int]) -> list[int]:
+        """The longest match wins. The shortest is tried first, as most searches find nothing."""
+        lengths = _MATCH_LENGTHS if self._limits.break_even else _EAGER_MATCH_LENGTHS
+        match_end = None
+        for length in lengths:
+            start = self._context.rfind(self._context[-length:], 0, -1)
+            if start < 0:
+                break
+            match_end = start + length
+        if match_end is None:
+            return []
+        size = self._limits.draft
+        following = tokens[match_end : match_end + size]
+        return (following * size)[:size]  # a match close to the end is a loop, so it repeats

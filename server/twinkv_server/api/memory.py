@@ -14,36 +14,45 @@ from ..events import Done, GenerationRequest
 
 _SUMMARIES = 20_000
 _STORED_CHARACTERS = 128 << 20
+_RESENT_TOKENS = 8  # a repeated request always computes fewer than this again
+_MESSAGE_OVERHEAD = 256  # counted as characters
 
-Cause = Literal["conversation", "tools", "thinking", "system", "messages"]
+Part = Literal["conversation", "tools", "thinking", "system", "messages"]
 
 
 class Miss(NamedTuple):
-    cause: Cause | None  # None if the request is as it was, and the state is gone
+    cause: Part | None  # the part that changed; None if none did, and the state is gone
     tokens: int
 
 
 @dataclass(frozen=True)
 class Summary:
-    hashes: dict[Cause, int]
+    """Enough of a request to say what a later one changed."""
+
+    hashes: dict[Part, int]
     prompt_tokens: int
 
-    def miss(self, ask: GenerationRequest, done: Done) -> Miss | None:
-        """Why a later request reused less than this one's prompt."""
+    def miss(self, request: GenerationRequest, done: Done) -> Miss | None:
+        """Why a later request reused less than this one's prompt, if it did."""
         missed = min(self.prompt_tokens, done.prompt_tokens) - done.cached_tokens
-        now = _hashes(ask)
-        cause = next((cause for cause in now if now[cause] != self.hashes[cause]), None)
-        if missed <= 0 or (
-            not cause and done.cached_tokens and not done.report["reason"] and missed < 8
-        ):
-            return None  # a repeated request always computes its last few tokens
-        lost_state = any(word in (done.report["reason"] or "") for word in ("evicted", "failure"))
-        return Miss(cause or (None if lost_state else "messages"), missed)
+        if missed <= 0:
+            return None
+        for part, digest in _hashes(request).items():
+            if digest != self.hashes[part]:
+                return Miss(part, missed)
+        if done.cached_tokens and not done.reuse.reasons and missed < _RESENT_TOKENS:
+            return None
+        if done.reuse.lost_state:
+            return Miss(None, missed)
+        return Miss("messages", missed)
 
 
 class Memory:
+    """One tenant's recent responses. Any thread may use it."""
+
     def __init__(self, replica: int | None = None) -> None:
-        self.id_prefix = "" if replica is None else f"{replica}x"  # by which a gateway finds it
+        # A response's id names its replica, so that a gateway can send its follow-ups there.
+        self.id_prefix = "" if replica is None else f"{replica}x"
         self._lock = threading.Lock()
         self._summaries = cachetools.LRUCache[str, Summary](_SUMMARIES)
         self._histories = cachetools.LRUCache[str, tuple[Message, ...]](_STORED_CHARACTERS, _size)
@@ -51,11 +60,11 @@ class Memory:
     def remember(
         self,
         key: str,
-        ask: GenerationRequest,
+        request: GenerationRequest,
         done: Done,
         history: tuple[Message, ...] | None = None,
     ) -> None:
-        summary = Summary(_hashes(ask), done.prompt_tokens)
+        summary = Summary(_hashes(request), done.prompt_tokens)
         with self._lock:
             self._summaries[key] = summary
             if history and _size(history) <= _STORED_CHARACTERS:
@@ -70,16 +79,18 @@ class Memory:
             return self._histories.get(key)
 
 
-def _hashes(ask: GenerationRequest) -> dict[Cause, int]:
-    assert isinstance(ask.prompt, Conversation)
+def _hashes(request: GenerationRequest) -> dict[Part, int]:
+    assert isinstance(request.prompt, Conversation)
     return {
-        "tools": hash(json.dumps(ask.prompt.tools, sort_keys=True)),
-        "thinking": hash((ask.thinking, ask.effort)),
-        "system": hash(tuple(takewhile(lambda m: m.role == "system", ask.prompt.messages))),
-        "conversation": hash(ask.prompt.id),
+        "tools": hash(json.dumps(request.prompt.tools, sort_keys=True)),
+        "thinking": hash((request.thinking, request.effort)),
+        "system": hash(tuple(takewhile(lambda m: m.role == "system", request.prompt.messages))),
+        "conversation": hash(request.prompt.id),
     }
 
 
 def _size(history: tuple[Message, ...]) -> int:
     calls = sum(len(call.arguments) for message in history for call in message.calls)
-    return calls + sum(len(message.text) + len(message.reasoning) + 256 for message in history)
+    return calls + sum(
+        len(message.text) + len(message.reasoning) + _MESSAGE_OVERHEAD for message in history
+    )

@@ -1,226 +1,249 @@
-"""One request in flight: takes tokens on the device thread, and gives events on the event loop."""
+"""One request in flight: the text side of its job, from token events to the API's events."""
 
 import asyncio
 import logging
 import secrets
 import time
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import count
 
+from twinkv_common.cache.prompt import Prompt
 from twinkv_common.engine import Sample
 from twinkv_common.errors import RequestError
-from twinkv_common.history.conversation import Conversation, Message
-from twinkv_common.scheduling.job import Finish, Job, Listener, Prompt
-
-from ..events import (
-    CallEnd,
-    Delta,
-    Done,
-    Ending,
-    Event,
-    Failed,
-    GenerationRequest,
-    Logprob,
-    Reasoning,
-    Scores,
+from twinkv_common.history.report import Report
+from twinkv_common.history.turn import Reply, Turn
+from twinkv_common.scheduling.events import (
+    ContextFull,
+    Drafted,
+    Finished,
+    Prefilled,
+    Proceed,
+    Sampled,
+    Shift,
+    Stop,
 )
-from ..replies.blocks import Blocks
-from ..replies.grammar import ConstraintError
-from ..replies.parser import ReplyParser
-from ..tokenizing.detokenizer import Detokenizer
-from .monitor import Progress
-from .service import Prepared, Service
-from .worker import STOPPING, UnavailableError
+from twinkv_common.scheduling.job import Finish, Job
+
+from ..events import Done, Ending, Event, Failed, GenerationRequest
+from ..replies.grammar import Constraint, ConstraintError
+from .mailbox import Mailbox
+from .monitor import Progress, RequestOutcome
+from .preparation import Prepared
+from .reply_reader import ReplyReader
+from .service import Service
+from .worker import STOPPING
 
 log = logging.getLogger("twinkv")
 
-_PROGRESS_SECONDS = 5.0
+_PROGRESS_SECONDS = 5.0  # between the log lines of a long prefill
+_SLID = "this context has slid, so its state is approximate"
+_MALFORMED_CALL = "the model wrote a malformed call, or named an unknown tool: it is in the text"
 _numbers = count(1)
 
 
-async def generate(service: Service, ask: GenerationRequest) -> "Generation":
+async def generate(service: Service, request: GenerationRequest) -> "Generation":
     """Start a request, or raise before it has changed anything."""
+
+    def prepare() -> Prepared:
+        prepared = service.prepare(request)
+        service.find_saved_states(prepared.plan.prompt)
+        return prepared
+
     began = time.monotonic()
-    generation = Generation(service, ask, await asyncio.to_thread(service.prepare, ask), began)
-    service.monitor.begin(generation.progress)
-    try:
-        service.worker.submit(generation.job)
-    except UnavailableError:
-        service.monitor.end(generation.progress, "failed")
-        raise
+    generation = Generation(service, request, await asyncio.to_thread(prepare), began)
+    generation.start()
     return generation
 
 
-class Generation(Listener):
+class Generation:
+    """It lives on the event loop, and sends its slow work to the thread pool.
+
+    Whatever goes wrong here fails this request alone: to the scheduler it is a cancellation.
+    """
+
     def __init__(
-        self, service: Service, ask: GenerationRequest, prepared: Prepared, began: float
+        self, service: Service, request: GenerationRequest, prepared: Prepared, began: float
     ) -> None:
-        self._service, self._ask, self._prepared = service, ask, prepared
-        self._conversation = ask.prompt if isinstance(ask.prompt, Conversation) else None
-        model, plan = service.model, prepared.plan
-        self.job = Job(
-            plan.prompt,
-            replace(model.sampling, **{"seed": secrets.randbits(63), **ask.sampling}),
-            ask.max_tokens or service.limits.ctx,
-            self,
-            model.stop_tokens,
-        )
-        self._plan = plan  # replaced by each shift in mid-reply
         self.events: asyncio.Queue[Event] = asyncio.Queue()
-        self._loop = asyncio.get_running_loop()
-        self._detokenizer = Detokenizer(model.tokenizer, ask.stops, prepared.syntax.markers)
-        self._parser = ReplyParser(prepared.syntax)
-        self._blocks = Blocks()
-        self._samples: list[Sample] = []
-        self._scored = 0  # samples whose logprobs have left
-        self._reasoning_tokens = 0
-        self._has_its_call = False  # the one that is allowed, where calls may not be parallel
-        self._failure: str | None = None
-        self._logged = began
-        self.progress = Progress(next(_numbers), ask.tenant, *prepared.shown_as, self.job, began)
+        self._service = service
+        self._request = request
+        self._prepared = prepared
+        self._turn = Turn(service.planner, prepared.plan, request.moved)
+        self._mailbox = Mailbox()
+        model = service.model
+        self._reader = ReplyReader(
+            request, model.tokenizer, prepared.syntax, send=self.events.put_nowait
+        )
+        self._job = Job(
+            prompt=prepared.plan.prompt,
+            sampling=replace(model.sampling, **{"seed": secrets.randbits(63), **request.sampling}),
+            max_tokens=request.max_tokens or service.limits.ctx,
+            stop_tokens=model.stop_tokens,
+            watched=self._reader.can_stop or prepared.constraint is not None,
+            masks=[prepared.constraint.mask] if prepared.constraint else (),
+        )
+        self._progress = Progress(
+            number=next(_numbers),
+            tenant=request.tenant,
+            conversation=prepared.conversation_key,
+            title=prepared.title,
+            job=self._job,
+            began=began,
+        )
+        self._last_logged = began
 
     @property
     def prompt_tokens(self) -> int:
         return len(self._prepared.plan.prompt.tokens)
 
+    def start(self) -> None:
+        self._service.monitor.begin(self._progress)
+        try:
+            self._service.worker.submit(self._job, self._mailbox)
+        except Exception:
+            self._service.monitor.end(self._progress, "failed")
+            raise
+        self._task = asyncio.create_task(self._run())
+
     def cancel(self) -> None:
-        self.job.cancelled = True
+        self._job.cancelled = True
 
-    def prefilled(self, done: int, total: int) -> None:
-        now, self.progress.prefilled = time.monotonic(), done
-        if done == total:
-            self.progress.first_token = now
-        elif now - self._logged >= _PROGRESS_SECONDS:
-            self._logged = now
-            log.info("request %d: prefill at %d of %d tokens", self.progress.number, done, total)
-
-    def masks(self, draft: Sequence[int]) -> Sequence[bytes]:
-        return self._prepared.constraint.masks(draft) if self._prepared.constraint else ()
-
-    def shifted(self) -> Prompt | None:
+    async def _run(self) -> None:
         try:
-            plan = self._service.planner.shift(self._plan, self.job.reply)
-        except RequestError as error:
-            self._failure = f"the context shift failed: {error}"
-            return None
-        self._plan = plan or self._plan
-        return plan.prompt if plan else None
-
-    def sampled(self, sample: Sample) -> bool:
-        self._samples.append(sample)
-        try:
-            if self._prepared.constraint:
-                self._prepared.constraint.advance(sample.token)
+            await self._finish(await self._follow())
         except ConstraintError as error:
-            self._failure = str(error)
-            return False
-        self._read(self._detokenizer.push(sample.token))
-        return self._detokenizer.stopped_at is None and not self._has_its_call
+            self._fail("failed", Failed(str(error)))
+        except RequestError as error:  # only a shift renders the request again
+            self._fail("failed", Failed(f"the context shift failed: {error}"))
+        except Exception:
+            log.exception("request %d: its text could not be handled", self._progress.number)
+            self._fail("failed", Failed("the request failed; the server's log has the cause"))
 
-    def finished(self, finish: Finish) -> int:
-        if self._failure or finish in (Finish.CANCELLED, Finish.FAILED):
-            what = "failed in the engine" if finish is Finish.FAILED else "was cancelled"
-            what = "failed" if self._failure else what
-            stopping = finish is Finish.FAILED and self._service.worker.stopping
-            what = "was cut off by the shutdown" if stopping else what
-            log.info(
-                "request %d %s after %d tokens", self.progress.number, what, len(self.job.reply)
-            )
-            cancelled = finish is Finish.CANCELLED
-            self._service.monitor.end(self.progress, "cancelled" if cancelled else "failed")
-            message = self._failure or f"the request {what}; the server's log has the cause"
-            self._send(Failed(STOPPING, 503) if stopping else Failed(message))
-            return len(self.job.reply)
-        self._read(self._detokenizer.flush())
-        self._publish(self._parser.end(cut=finish is Finish.LENGTH))
-        reply, kept = self._blocks.message(self._ask.signature), self._detokenizer.whole_tokens
-        spelling, dialect = self._detokenizer.spelling(), self._prepared.syntax.dialect
-        if self._has_its_call and dialect and dialect.closer:  # the model had no chance to write it
-            spelling += self._service.model.tokenizer.encode(f"\n{dialect.closer}")
-        if self._conversation:
-            whole = replace(reply, text=self._conversation.prefill + reply.text)
-            fed, epoch = min(kept, len(self.job.reply) - 1), self._service.worker.epoch
-            self._service.planner.record(self._plan, whole, spelling, fed, epoch)
-            self._service.anticipate(self._plan, whole, spelling)
-        self._send(self._done(finish, reply))
-        return kept
+    async def _follow(self) -> Finished:
+        """Handle token events up to the last."""
+        worker = self._service.worker
+        constraint = self._prepared.constraint
+        while True:
+            event = await self._mailbox.events.get()
+            if isinstance(event, Sampled):
+                await self._read(event.samples)
+            elif isinstance(event, Prefilled):
+                self._note_prefill(event)
+            elif isinstance(event, Drafted):
+                assert constraint
+                masks = await asyncio.to_thread(constraint.masks, event.tokens)
+                worker.answer(self._job, Proceed(masks))
+            elif isinstance(event, ContextFull):
+                worker.answer(self._job, Shift(await asyncio.to_thread(self._shift)))
+            else:
+                return event
 
-    def _read(self, text: str) -> None:
-        tokenizer = self._service.model.tokenizer
-        opens_reply = (
-            self._conversation and not self._conversation.prefill and len(self._samples) == 1
-        )
-        if opens_reply and tokenizer.adds_space:
-            text = text.removeprefix(" ")
-        self._publish(self._parser.feed(text))
-        whole, piece = self._detokenizer.whole_tokens, tokenizer.piece
-        released, self._scored = self._samples[self._scored : whole], whole
-        if logprobs := [
-            Logprob(piece(s.token), s.logprob, [Logprob(piece(t), v) for t, v in s.alternatives])
-            for s in released
-            if s.logprob is not None
-        ]:
-            self._send(Scores(logprobs))
-
-    def _publish(self, events: list[Delta]) -> None:
-        for event in events:
-            if self._has_its_call:
+    async def _read(self, samples: Sequence[Sample]) -> None:
+        reader = self._reader
+        worker = self._service.worker
+        for sample in samples:
+            reader.push(sample)
+            if reader.stopped:
+                worker.answer(self._job, Stop(sampled=len(reader.samples), kept=reader.kept))
                 return
-            self._has_its_call = isinstance(event, CallEnd) and not self._ask.calls.parallel
-            if isinstance(event, Reasoning):
-                self._reasoning_tokens = len(self._samples)
-            self._blocks.add(event)
-            self._send(event)
+        if self._prepared.constraint:
+            mask = await asyncio.to_thread(_next_mask, self._prepared.constraint, samples)
+            worker.answer(self._job, Proceed([mask]))
+        elif self._job.watched:
+            worker.answer(self._job, Proceed())
 
-    def _ending(self, finish: Finish, reply: Message) -> Ending:
-        if finish is Finish.LENGTH:
-            return "max_tokens" if len(self.job.reply) >= self.job.max_tokens else "context_full"
-        if self._detokenizer.stopped_at:
-            return "stop_string"
-        return "tool_calls" if reply.calls else "end_of_turn"
+    def _note_prefill(self, event: Prefilled) -> None:
+        now = time.monotonic()
+        progress = self._progress
+        progress.prefilled = event.done
+        if event.done == event.total:
+            progress.first_token = now
+        elif now - self._last_logged >= _PROGRESS_SECONDS:
+            self._last_logged = now
+            log.info(
+                "request %d: prefill at %d of %d tokens", progress.number, event.done, event.total
+            )
 
-    def _done(self, finish: Finish, reply: Message) -> Done:
-        service, sampled = self._service, len(self.job.reply)
-        reuse = service.planner.report(
-            self._prepared.plan, self._plan, self.job, service.worker.epoch
+    def _shift(self) -> Prompt | None:
+        prompt = self._turn.shift([sample.token for sample in self._reader.samples])
+        if prompt:
+            self._service.find_saved_states(prompt)
+        return prompt
+
+    async def _finish(self, finished: Finished) -> None:
+        if finished.finish is Finish.CANCELLED:
+            self._fail("was cancelled", outcome="cancelled")
+        elif finished.finish is Finish.FAILED and self._service.worker.stopping:
+            self._fail("was cut off by the shutdown", Failed(STOPPING, 503))
+        elif finished.finish is Finish.FAILED:
+            self._fail("failed in the engine")
+        else:
+            reply = self._reader.end(truncated=finished.finish is Finish.LENGTH)
+            report = await asyncio.to_thread(self._turn.finish, reply, finished.outcome)
+            self._service.anticipate(self._turn)
+            self._log_served(report)
+            self._service.monitor.end(self._progress, "served", report)
+            self.events.put_nowait(self._done(finished, reply, report))
+
+    def _fail(
+        self, what: str, event: Failed | None = None, outcome: RequestOutcome = "failed"
+    ) -> None:
+        self.cancel()
+        log.info("request %d %s after %d tokens", self._progress.number, what, len(self._job.reply))
+        self._service.monitor.end(self._progress, outcome)
+        self.events.put_nowait(
+            event or Failed(f"the request {what}; the server's log has the cause")
         )
-        reuse = replace(
-            reuse, reason="; ".join(filter(None, [self._ask.moved, reuse.reason])) or None
-        )
-        where = {} if service.replica is None else {"replica": service.replica}
+
+    def _log_served(self, report: Report) -> None:
         log.info(
             "request %d: %s, cached %d%s, prefilled %d, first token %.2f s, %d tokens at %.1f/s%s",
-            self.progress.number,
-            reuse.match,
-            reuse.cached,
-            f" ({reuse.restored} from disk)" if reuse.restored else "",
-            reuse.prefilled,
-            self.progress.wait,
-            sampled,
-            self.progress.speed or 0,
-            f" ({reuse.reason})" if reuse.reason else "",
-        )
-        service.monitor.end(self.progress, "served", reuse)
-        warnings = [*self._ask.warnings, *self._prepared.warnings]
-        if self._plan.prompt.slid:
-            warnings.append("this context has slid, so its state is approximate")
-        if self._parser.malformed:
-            warnings.append(
-                "the model wrote a malformed call, or named an unknown tool: it is in the text"
-            )
-        return Done(
-            self._ending(finish, reply),
-            self._detokenizer.stopped_at,
-            reply,
-            self.prompt_tokens,
-            reuse.cached,
-            sampled,
-            self._reasoning_tokens,
-            {"backend": service.backend.name, **where, **asdict(reuse), "warnings": warnings},
+            self._progress.number,
+            report.match,
+            report.cached,
+            f" ({report.restored} from disk)" if report.restored else "",
+            report.prefilled,
+            self._progress.wait,
+            len(self._job.reply),
+            self._progress.speed or 0,
+            f" ({report.reason})" if report.reason else "",
         )
 
-    def _send(self, event: Event) -> None:
-        with suppress(RuntimeError):  # the loop has closed, as the server stops
-            self._loop.call_soon_threadsafe(self.events.put_nowait, event)
+    def _done(self, finished: Finished, reply: Reply, report: Report) -> Done:
+        warnings = [*self._request.warnings, *self._prepared.warnings]
+        if self._turn.plan.prompt.slid:
+            warnings.append(_SLID)
+        if self._reader.malformed_call:
+            warnings.append(_MALFORMED_CALL)
+        server: dict[str, str | int] = {"backend": self._service.backend.name}
+        if self._service.replica is not None:
+            server["replica"] = self._service.replica
+        return Done(
+            ending=self._ending(finished, reply),
+            stop_string=self._reader.stop_string,
+            reply=reply.message,
+            prompt_tokens=self.prompt_tokens,
+            cached_tokens=report.cached,
+            reply_tokens=finished.outcome.sampled,
+            reasoning_tokens=self._reader.reasoning_tokens,
+            reuse=report,
+            report={**server, **report.as_json(), "warnings": warnings},
+        )
+
+    def _ending(self, finished: Finished, reply: Reply) -> Ending:
+        if finished.finish is Finish.LENGTH:
+            if finished.outcome.sampled >= self._job.max_tokens:
+                return "max_tokens"
+            return "context_full"
+        if self._reader.stop_string:
+            return "stop_string"
+        if reply.message.calls:
+            return "tool_calls"
+        return "end_of_turn"
+
+
+def _next_mask(constraint: Constraint, samples: Sequence[Sample]) -> bytes:
+    for sample in samples:
+        constraint.advance(sample.token)
+    return constraint.mask

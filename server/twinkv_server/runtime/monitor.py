@@ -5,21 +5,27 @@ import time
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import prometheus_client as prometheus
 
-from twinkv_common.history.plan import Report
+from twinkv_common.history.report import Report
 from twinkv_common.scheduling.job import Job
 
-_CONVERSATIONS, _TURNS = 50, 100  # the most that are shown, of a tenant and of a conversation
-_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
-_SPEEDS = (1, 2.5, 5, 10, 20, 40, 80, 160, 320)
+RequestOutcome = Literal["served", "refused", "cancelled", "failed"]
+
+_SHOWN_CONVERSATIONS = 50  # of each tenant
+_SHOWN_TURNS = 100  # of each conversation
+_WAIT_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_SPEED_BUCKETS = (1, 2.5, 5, 10, 20, 40, 80, 160, 320)
+_TOKEN_KINDS = ("cached", "restored", "prefilled", "hidden", "drafted", "accepted")
+
+_Turns = deque[dict[str, Any]]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Progress:
-    """One request. The device thread writes it, and any may read it."""
+    """How far one request has come. The event loop writes it, and any thread may read it."""
 
     number: int
     tenant: str
@@ -32,20 +38,31 @@ class Progress:
 
     @property
     def wait(self) -> float:
+        """Seconds to the first token, or so far."""
         return (self.first_token or time.monotonic()) - self.began
 
     @property
     def speed(self) -> float | None:
-        later = len(self.job.reply) - 1
-        return later / max(time.monotonic() - self.first_token, 1e-6) if later > 0 else None
+        """Tokens a second, after the first."""
+        tokens = len(self.job.reply) - 1
+        if tokens <= 0 or not self.first_token:
+            return None
+        return tokens / max(time.monotonic() - self.first_token, 1e-6)
 
-    def shown(self) -> dict[str, Any]:
-        phase = "decoding" if self.first_token else "prefilling" if self.job.match else "queued"
+    @property
+    def phase(self) -> str:
+        if self.first_token:
+            return "decoding"
+        if self.job.cached is not None:
+            return "prefilling"
+        return "queued"
+
+    def as_json(self) -> dict[str, Any]:
         return {
             "request": self.number,
             "conversation": self.conversation,
             "title": self.title,
-            "phase": phase,
+            "phase": self.phase,
             "prompt_tokens": len(self.job.prompt.tokens),
             "ready_tokens": self.prefilled,
             "reply_tokens": len(self.job.reply),
@@ -55,22 +72,22 @@ class Progress:
 
 
 class Monitor:
+    """The requests in flight, the recent turns and the metrics. Any thread may use it."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._live: dict[int, Progress] = {}
-        self._turns: defaultdict[str, OrderedDict[str, deque[dict[str, Any]]]]
-        self._turns = defaultdict(OrderedDict)
+        # For each tenant, its conversations by key, the least recent first.
+        self._conversations = defaultdict[str, OrderedDict[str, _Turns]](OrderedDict)
         self._gauges: dict[str, Callable[[], float]] = {}
         # No metric names a tenant, so any key may read them all.
         self.registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=self.registry)
-        own: dict[str, Any] = {"namespace": "twinkv", "registry": self.registry}
-        count, histogram = prometheus.Counter, prometheus.Histogram
-        self._requests = count("requests", "Requests, by how they ended", ["outcome"], **own)
-        self._matches = count("matches", "Replies, by what the cache offered", ["match"], **own)
-        self._tokens = count("tokens", "Tokens, by the report's kinds", ["kind"], **own)
-        self._waits = histogram("first_token_seconds", "From arrival", buckets=_SECONDS, **own)
-        self._speeds = histogram("tokens_per_second", "Of each reply", buckets=_SPEEDS, **own)
+        self._requests = self._counter("requests", "Requests, by how they ended", "outcome")
+        self._matches = self._counter("matches", "Replies, by what the cache offered", "match")
+        self._tokens = self._counter("tokens", "Tokens, by the report's kinds", "kind")
+        self._waits = self._histogram("first_token_seconds", "From arrival", _WAIT_BUCKETS)
+        self._speeds = self._histogram("tokens_per_second", "Of each reply", _SPEED_BUCKETS)
         self.gauge("requests_in_flight", "Queued or running", lambda: self.in_flight)
 
     @property
@@ -85,34 +102,51 @@ class Monitor:
         with self._lock:
             self._live[progress.number] = progress
 
-    def end(self, progress: Progress, outcome: str, report: Report | None = None) -> None:
+    def end(
+        self, progress: Progress, outcome: RequestOutcome, report: Report | None = None
+    ) -> None:
         with self._lock:
             if not self._live.pop(progress.number, None):
                 return
         self.count(outcome)
         self._tokens.labels("generated").inc(len(progress.job.reply))
-        if not report:
-            return
-        self._matches.labels(report.match).inc()
-        for kind in ("cached", "restored", "prefilled", "hidden", "drafted", "accepted"):
-            self._tokens.labels(kind).inc(getattr(report, kind))
-        self._waits.observe(progress.wait)
-        if speed := progress.speed:
-            self._speeds.observe(speed)
-        with self._lock:
-            own = self._turns[progress.tenant]
-            turns = own.setdefault(progress.conversation, deque(maxlen=_TURNS))
-            turns.append(progress.shown() | vars(report) | {"at": time.time()})
-            own.move_to_end(progress.conversation)
-            if len(own) > _CONVERSATIONS:
-                own.popitem(last=False)
+        if report:
+            self._observe(progress, report)
+            self._remember(progress, report)
 
-    def count(self, outcome: str) -> None:
+    def count(self, outcome: RequestOutcome) -> None:
         self._requests.labels(outcome).inc()
 
     def state(self, tenant: str) -> dict[str, Any]:
+        """What the dashboard shows to one tenant."""
         with self._lock:
-            live = [one.shown() for one in self._live.values() if one.tenant == tenant]
-            conversations = [list(turns) for turns in reversed(self._turns[tenant].values())]
+            live = [one.as_json() for one in self._live.values() if one.tenant == tenant]
+            recent = [list(turns) for turns in reversed(self._conversations[tenant].values())]
         gauges = {name: read() for name, read in self._gauges.items()}
-        return {"live": live, "conversations": conversations, "gauges": gauges}
+        return {"live": live, "conversations": recent, "gauges": gauges}
+
+    def _observe(self, progress: Progress, report: Report) -> None:
+        self._matches.labels(report.match).inc()
+        for kind in _TOKEN_KINDS:
+            self._tokens.labels(kind).inc(getattr(report, kind))
+        self._waits.observe(progress.wait)
+        speed = progress.speed
+        if speed:
+            self._speeds.observe(speed)
+
+    def _remember(self, progress: Progress, report: Report) -> None:
+        with self._lock:
+            conversations = self._conversations[progress.tenant]
+            turns = conversations.setdefault(progress.conversation, deque(maxlen=_SHOWN_TURNS))
+            turns.append(progress.as_json() | report.as_json() | {"at": time.time()})
+            conversations.move_to_end(progress.conversation)
+            if len(conversations) > _SHOWN_CONVERSATIONS:
+                conversations.popitem(last=False)
+
+    def _counter(self, name: str, text: str, label: str) -> prometheus.Counter:
+        return prometheus.Counter(name, text, [label], namespace="twinkv", registry=self.registry)
+
+    def _histogram(self, name: str, text: str, buckets: tuple[float, ...]) -> prometheus.Histogram:
+        return prometheus.Histogram(
+            name, text, buckets=buckets, namespace="twinkv", registry=self.registry
+        )

@@ -1,116 +1,190 @@
-"""The one thread that owns the device."""
+"""The device thread, which runs the scheduler and the engine and nothing else."""
 
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from twinkv_common.cache.archive import Archive
 from twinkv_common.engine import Engine
 from twinkv_common.model.sizing import Limits
+from twinkv_common.scheduling.events import Answer, Finished
 from twinkv_common.scheduling.job import Job
 from twinkv_common.scheduling.scheduler import Scheduler
+
+from .mailbox import Mailbox, deliver
 
 log = logging.getLogger("twinkv")
 
 STOPPING = "the server is stopping; try again"
 
-# An agent's next turn usually comes sooner, and makes a save needless.
+# An agent's next turn usually comes sooner than this, and makes a save needless.
 _SAVE_AFTER_SECONDS = 1.0
-_RETRY_SECONDS = 60.0  # for what the write rate held back
+_RETRY_SAVE_SECONDS = 60.0  # for what the write rate held back
+_ANSWER_SECONDS = 0.02  # the longest that one request's text handling holds up the others
 
 
 class UnavailableError(Exception):
     """The engine is gone, or the server is stopping."""
 
 
+class _Submitted(NamedTuple):
+    job: Job
+    mailbox: Mailbox | None
+
+
+class _Answered(NamedTuple):
+    job: Job
+    answer: Answer
+
+
+_Message = _Submitted | _Answered | None  # None asks the thread to stop
+
+
 class Worker:
+    """Any thread may use the public methods. The private ones run on the device thread."""
+
     def __init__(
         self, make_engine: Callable[[], Engine], limits: Limits, archive: Archive | None = None
     ) -> None:
-        """Returns once the engine is ready. It is made on the thread, as MLX requires."""
-        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()
-        self._last: Callable[[], None] | None = None
-        self._archive = archive
-        self.healthy, self.stopping = True, False
+        """Returns once the engine is ready. It is made on the device thread, as MLX requires."""
+        self.archive = archive
+        self.healthy = True
+        self.stopping = False
         self.used_bytes = 0
-        ready: Future[Scheduler] = Future()
+        self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
+        self._mailboxes: dict[Job, Mailbox] = {}
+        self._lock = threading.Lock()  # so that no job is submitted after the last one is failed
+        self._serving = True
+        self._before_close: Callable[[], None] | None = None
+        ready: Future[None] = Future()
         self._thread = threading.Thread(
-            target=self._run, args=(make_engine, limits, ready), daemon=True
+            target=self._run, args=(make_engine, limits, ready), name="twinkv-device", daemon=True
         )
         self._thread.start()
-        self._scheduler = ready.result()
+        ready.result()
 
     @property
     def epoch(self) -> int:
+        """How many engine failures there have been."""
         return self._scheduler.epoch
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Job, mailbox: Mailbox | None = None) -> None:
+        """An idle job has no events, and so no mailbox."""
         with self._lock:
             if self.stopping:
                 raise UnavailableError(STOPPING)
             if not self.healthy:
                 raise UnavailableError("the engine has stopped; restart the server")
-            self._inbox.put(job)
+            self._inbox.put(_Submitted(job, mailbox))
 
-    def stop(self, last: Callable[[], None] | None = None) -> None:
-        """`last` runs on the device thread, when it has stopped serving."""
-        self._last, self.stopping = last, True
+    def answer(self, job: Job, answer: Answer) -> None:
+        self._inbox.put(_Answered(job, answer))
+
+    def stop(self, before_close: Callable[[], None] | None = None) -> None:
+        """Fail the requests, save the states and free the model.
+
+        `before_close` runs on the device thread, when the engine has served its last request.
+        """
+        self._before_close = before_close
+        self.stopping = True
         self._inbox.put(None)
         self._thread.join()
 
-    def _run(
-        self, make_engine: Callable[[], Engine], limits: Limits, ready: Future[Scheduler]
-    ) -> None:
+    def _run(self, make_engine: Callable[[], Engine], limits: Limits, ready: Future[None]) -> None:
         try:
-            scheduler = Scheduler(engine := make_engine(), limits, self._archive)
+            self._engine = make_engine()
+            self._scheduler = Scheduler(self._engine, limits, self.archive)
         except BaseException as error:
             ready.set_exception(error)
             return
-        ready.set_result(scheduler)
+        ready.set_result(None)
         try:
-            while True:
-                try:
-                    if not self._receive(scheduler):
-                        break
-                    scheduler.tick()
-                    self.used_bytes = engine.used_bytes()
-                except Exception:
-                    log.exception("the engine failed; its cached states are discarded")
-                else:
-                    continue
-                # Outside the handler, whose traceback keeps the engine's old arrays alive.
-                scheduler.recover()
-            scheduler.wind_down()
-            for _ in scheduler.saving():
-                pass
-            if self._last:
-                self._last()
+            while self._serving:
+                if not self._try_tick():
+                    self._scheduler.recover()
+                self._deliver()
+            self._wind_down()
         except Exception:
             log.exception("the engine did not recover")
         finally:
-            with self._lock:
-                self.healthy = False
-            while not self._inbox.empty():
-                if job := self._inbox.get():
-                    scheduler.submit(job)
-            scheduler.fail_all()
+            self._fail_the_rest()
 
-    def _receive(self, scheduler: Scheduler) -> bool:
-        """Hand over new jobs, waiting for one if idle. False once asked to stop."""
-        patience = _SAVE_AFTER_SECONDS
-        while not scheduler.busy or not self._inbox.empty():
-            try:
-                job = self._inbox.get(timeout=patience)
-            except queue.Empty:
-                for _ in scheduler.saving():
-                    if not self._inbox.empty():
-                        break
-                patience = _RETRY_SECONDS
-                continue
-            if job is None:
-                return False
-            scheduler.submit(job)
+    def _try_tick(self) -> bool:
+        """Recovery is left to the caller, as a traceback keeps the engine's old arrays alive."""
+        try:
+            self._receive()
+            self._deliver()  # an answer may have ended a job
+            if self._serving:
+                self._scheduler.tick()
+                self.used_bytes = self._engine.used_bytes()
+        except Exception:
+            log.exception("the engine failed; its cached states are discarded")
+            return False
         return True
+
+    def _receive(self) -> None:
+        """Hand the inbox to the scheduler, and wait for as long as that has nothing to do."""
+        while not self._inbox.empty():
+            self._receive_one(0)
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while self._scheduler.expects_answer and self._receive_one(deadline - time.monotonic()):
+            pass
+        quiet_seconds = _SAVE_AFTER_SECONDS
+        while self._serving and not self._scheduler.busy:
+            if not self._receive_one(quiet_seconds):
+                self._save_until_interrupted()
+                quiet_seconds = _RETRY_SAVE_SECONDS
+
+    def _receive_one(self, seconds: float) -> bool:
+        try:
+            message = self._inbox.get(timeout=max(seconds, 0))
+        except queue.Empty:
+            return False
+        if message is None:
+            self._serving = False
+        elif isinstance(message, _Answered):
+            self._scheduler.answer(message.job, message.answer)
+        else:
+            self._accept(message)
+        return True
+
+    def _accept(self, submitted: _Submitted) -> None:
+        if submitted.mailbox:
+            self._mailboxes[submitted.job] = submitted.mailbox
+        self._scheduler.submit(submitted.job)
+
+    def _deliver(self) -> None:
+        letters = []
+        for job, event in self._scheduler.take_events():
+            letters.append((self._mailboxes[job], event))
+            if isinstance(event, Finished):
+                del self._mailboxes[job]
+        deliver(letters)
+
+    def _save_until_interrupted(self) -> None:
+        for _ in self._scheduler.saving():
+            if not self._inbox.empty():
+                return
+
+    def _wind_down(self) -> None:
+        self._scheduler.wind_down()
+        self._deliver()
+        for _ in self._scheduler.saving():
+            pass
+        if self._before_close:
+            self._before_close()
+        self._engine.close()
+
+    def _fail_the_rest(self) -> None:
+        with self._lock:
+            self.healthy = False
+        while not self._inbox.empty():
+            message = self._inbox.get()
+            if isinstance(message, _Submitted):
+                self._accept(message)
+        self._scheduler.fail_all()
+        self._deliver()

@@ -4,9 +4,9 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from twinkv_common.cache.tree import common_prefix
 from twinkv_common.errors import RequestError, StartupError
 from twinkv_common.history.conversation import Conversation, Message
+from twinkv_common.tokens import common_prefix
 
 from ..tokenizing.tokenizer import Tokenizer
 from .inputs import JsonObject, MessageConverter, escaped

@@ -2,40 +2,46 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from twinkv_common.errors import ContextOverflowError, RefusedError, RequestError
+from twinkv_common.errors import ContextOverflowError, RequestError
 
 from ..api.memory import Memory
 from ..api.refusal import refusal
 from ..api.routes import read_request
 from ..api.wire import Exchange, Writer
-from ..events import CallBroken, Delta, Done, Failed
+from ..events import CallBroken, Delta, Done, Event, Failed
 from ..limits import read_body
 from ..runtime.generation import Generation, generate
 from ..runtime.service import Service
 from ..runtime.worker import UnavailableError
+from .queue_limit import QueueLimit
 
 HEARTBEAT_SECONDS = 5.0
+_MOST_EVENTS_A_WRITE = 64
 _SSE = "text/event-stream"
+_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 _BROKEN_CALL = "the model wrote a malformed tool call, part of which had been sent; try again"
 
 
 class Endpoint:
-    """Serves all the routes that generate."""
+    """Serves all the routes that generate, on the event loop."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
         self._memories = defaultdict[str, Memory](lambda: Memory(service.replica))
-        self._preparing = 0
+        self._queue = QueueLimit(
+            service.limits.lanes + service.max_queue, elsewhere=lambda: service.monitor.in_flight
+        )
 
     def read(self, path: str, tenant: str, body: bytes) -> Exchange:
+        """Parse a body. A large one is slow, so this runs on the thread pool."""
         service = self._service
         # Anthropic's clients expect no thinking unless they ask for it.
         exchange = read_request(
@@ -43,54 +49,49 @@ class Endpoint:
         )
         return replace(exchange, ask=replace(exchange.ask, tenant=tenant))
 
-    @contextmanager
-    def place_in_queue(self) -> Iterator[None]:
-        """Held until the request is with the scheduler. A slow reader then holds none."""
-        service = self._service
-        if self._preparing + service.monitor.in_flight >= service.limits.lanes + service.max_queue:
-            raise RefusedError("the queue is full: try again shortly", 429)
-        self._preparing += 1
-        try:
-            yield
-        finally:
-            self._preparing -= 1
+    def place_in_queue(self) -> AbstractContextManager[None]:
+        """Held until the monitor counts the request. A slow reader of a reply thus holds none."""
+        return self._queue.place()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, path = None, scope["path"]
+        path = scope["path"]
+        exchange = None
         try:
             with self.place_in_queue():
                 body = await read_body(Request(scope, receive))
                 exchange = await asyncio.to_thread(self.read, path, scope["tenant"], body)
-                generation = await generate(
-                    self._service, replace(exchange.ask, moved=scope.get("moved"))
-                )
+                request = replace(exchange.ask, moved=scope.get("moved"))
+                generation = await generate(self._service, request)
         except ClientDisconnect:
             return
         except (RequestError, UnavailableError) as error:
             self._service.monitor.count("refused")
-            return await _refusal(error, path, exchange)(scope, receive, send)
+            await _refusal(error, path, exchange)(scope, receive, send)
+            return
 
-        async def cancel_on_hang_up() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            generation.cancel()
-
-        watcher = asyncio.create_task(cancel_on_hang_up())
+        watcher = asyncio.create_task(_cancel_on_hang_up(generation, receive))
         try:
             if exchange.stream:
                 frames = _frames(generation, exchange.writer)
-                headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-                await StreamingResponse(frames, 200, headers, _SSE).stream_response(send)
+                stream = StreamingResponse(frames, headers=_STREAM_HEADERS, media_type=_SSE)
+                await stream.stream_response(send)
             else:
-                await (await _whole(generation, exchange.writer, path))(scope, receive, send)
+                response = await _whole(generation, exchange.writer, path)
+                await response(scope, receive, send)
         finally:
             watcher.cancel()
             generation.cancel()
 
 
+async def _cancel_on_hang_up(generation: Generation, receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    generation.cancel()
+
+
 def _refusal(error: Exception, path: str, exchange: Exchange | None) -> Response:
-    in_stream = exchange and exchange.stream and exchange.overflow_in_stream
-    if exchange and in_stream and isinstance(error, ContextOverflowError):
+    overflow_in_stream = exchange and exchange.stream and exchange.overflow_in_stream
+    if exchange and overflow_in_stream and isinstance(error, ContextOverflowError):
         frames = [*exchange.writer.opening(error.tokens), *exchange.writer.failure(error)]
         return Response("".join(frames), media_type=_SSE)
     return refusal(error, path, 503)
@@ -108,24 +109,35 @@ async def _whole(generation: Generation, writer: Writer, path: str) -> Response:
 async def _frames(generation: Generation, writer: Writer) -> AsyncIterator[str]:
     clock = asyncio.get_running_loop().time
     yield "".join(writer.opening(generation.prompt_tokens))
-    due, broken = clock() + HEARTBEAT_SECONDS, False
-    while True:
-        try:
-            async with asyncio.timeout_at(due):
-                event = await generation.events.get()
-        except TimeoutError:
-            frames = writer.heartbeat()
-        else:
-            broken |= isinstance(event, CallBroken)
-            # A call cannot be taken back, and only an error keeps every client from running it.
-            if isinstance(event, Failed) or (broken and isinstance(event, Done)):
-                message = event.message if isinstance(event, Failed) else _BROKEN_CALL
-                yield "".join(writer.failure(RuntimeError(message)))
-                return
-            frames = writer.event(event)
-            if isinstance(event, Done):
-                yield "".join(frames)
-                return
-        if text := "".join(frames):
-            yield text
-            due = clock() + HEARTBEAT_SECONDS
+    heartbeat_at = clock() + HEARTBEAT_SECONDS
+    sent_broken_call = False
+    ended = False
+    while not ended:
+        events = await _ready_events(generation, deadline=heartbeat_at)
+        frames = [] if events else list(writer.heartbeat())
+        for event in events:
+            if isinstance(event, CallBroken):
+                sent_broken_call = True
+            if isinstance(event, Failed):
+                frames += writer.failure(RuntimeError(event.message))
+            elif isinstance(event, Done) and sent_broken_call:
+                # A call cannot be taken back, and only an error keeps every client from running it.
+                frames += writer.failure(RuntimeError(_BROKEN_CALL))
+            else:
+                frames += writer.event(event)
+            ended = isinstance(event, Done | Failed)
+        if frames:
+            yield "".join(frames)
+            heartbeat_at = clock() + HEARTBEAT_SECONDS
+
+
+async def _ready_events(generation: Generation, deadline: float) -> list[Event]:
+    """The events that have come, for one write. Empty if the deadline passes first."""
+    try:
+        async with asyncio.timeout_at(deadline):
+            events = [await generation.events.get()]
+    except TimeoutError:
+        return []
+    while not generation.events.empty() and len(events) < _MOST_EVENTS_A_WRITE:
+        events.append(generation.events.get_nowait())
+    return events

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import stat
+from threading import current_thread
 
 import pytest
 
@@ -190,8 +191,37 @@ def test_with_exact_history_the_expected_transcript_is_saved(start):
 
 
 def test_deterministic_states_come_back_in_whole_chunks(start):
-    saved_turn(start(deterministic=True, chunk=512))
-    assert start(deterministic=True, chunk=512).ask(RULES, user("other " * 90)).reuse.cached == 0
+    """The chunks are not whole blocks of the archive, so a restore must end within a piece."""
+    options = {"deterministic": True, "chunk": 96}
+    first = start(**options).ask(RULES, TASK)
+    first.core.save()
+    reuse = start(**options).ask(RULES, TASK, first.reply, GO).reuse
+    assert reuse.restored == reuse.cached == len(first.tokens) // 96 * 96 == 1152
+
+
+def test_the_device_thread_lists_no_files(start, monkeypatch):
+    request = saved_turn(start())
+    core = start()
+    turn = core.submit(*request)
+    listers = []
+    listdir = os.listdir
+    monkeypatch.setattr(
+        os, "listdir", lambda path: listers.append(current_thread()) or listdir(path)
+    )
+    core.drain()
+    core.save()
+    assert turn.reuse.restored and current_thread() not in listers
+
+
+def test_a_file_that_another_server_pruned_is_written_again(start, tmp_path):
+    core = start()
+    request = saved_turn(core)
+    stored(tmp_path, "kv")[0].unlink()
+    for _ in range(2):
+        turn = core.ask(*request)
+        core.save()
+        request = (*request, turn.reply, GO)
+    assert start().ask(*request).reuse.prefilled <= NEW_TURN
 
 
 def test_running_out_of_descriptors_deletes_nothing_and_saving_goes_on(

@@ -1,4 +1,4 @@
-"""Random rewrites, forks, evictions, shifts, drafts and failures never give a wrong state."""
+"""Random rewrites, evictions, shifts, drafts, delays and failures never give a wrong state."""
 
 import re
 import sys
@@ -53,6 +53,7 @@ class Machine(RuleBasedStateMachine):
         draft=st.sampled_from([0, 3]),
         drafts_from_head=st.booleans(),
         on_disk=st.booleans(),
+        lookahead=st.sampled_from([True, True, False]),
         deterministic=st.sampled_from([False, False, False, True]),
     )
     def begin(self, on_disk, **options):
@@ -73,6 +74,7 @@ class Machine(RuleBasedStateMachine):
         note=st.sampled_from([None, "x", "y"]),
         max_tokens=st.sampled_from([1, 4, 1000]),
         stop_after=st.sampled_from([None, None, 2, 5]),
+        constrained=st.sampled_from([False, False, True]),
         ticks=st.sampled_from([0, 2, 30]),
     )
     def send(self, pick, owner, rewrite, text, note, ticks, **options):
@@ -110,6 +112,10 @@ class Machine(RuleBasedStateMachine):
         for _ in range(ticks):
             self.core.tick()
 
+    @rule(ticks=st.sampled_from([1, 2, 10]))
+    def fall_behind_with_the_text(self, ticks):
+        self.core.text_delay = ticks
+
     @precondition(lambda self: self.core.folder and self.core.engine.fail_in is None)
     @rule(
         then=st.sampled_from(["go on", "forget", "forget", "lose a file"]), pick=st.integers(0, 99)
@@ -123,7 +129,7 @@ class Machine(RuleBasedStateMachine):
         ):
             paths[pick % len(paths)].write_bytes(b"gone")
 
-    @precondition(lambda self: self.core.scheduler.busy)
+    @precondition(lambda self: any(not turn.finish for turn in self.turns))
     @rule(pick=st.integers(0, 5))
     def cancel(self, pick):
         unfinished = [turn for turn in self.turns if not turn.finish]

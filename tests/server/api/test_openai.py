@@ -202,7 +202,7 @@ def test_an_engine_failure_is_an_error_and_the_next_response_says_so(fake, own, 
 
 def test_health_fails_with_an_engine_that_cannot_recover():
     with scripted() as server:
-        server.engine.step = None
+        server.engine.launch = None
         with pytest.raises(openai.InternalServerError):
             server.chat(HI)
         wait_for(lambda: httpx.get(f"{server.url}/health").status_code == 503)

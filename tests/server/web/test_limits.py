@@ -61,8 +61,8 @@ def test_a_reader_that_never_reads_holds_neither_a_lane_nor_the_queue():
 
 def test_a_hang_up_in_a_prefill_stops_it_and_keeps_what_was_computed():
     with scripted() as server:
-        go, step, long = threading.Event(), server.engine.step, user("word " * 3000)
-        server.engine.step = lambda rows: (
+        go, step, long = threading.Event(), server.engine.launch, user("word " * 3000)
+        server.engine.launch = lambda rows: (
             (server.engine.computed < 512 or go.wait(30)) and step(rows)
         )
         with server.chat(long, stream=True):

@@ -1,0 +1,45 @@
+"""Where a prompt wants checkpoints: wherever later requests are likely to part from it."""
+
+from collections.abc import Sequence
+
+from ..cache.prompt import Mark
+from ..tokens import common_prefix
+from .conversation import Message
+from .plan import Chat, Plan
+from .spans import SpanScanner
+
+WORTH_A_CHECKPOINT = 8  # one that saves fewer tokens costs more than it saves
+
+
+def place_marks(plan: Plan, chat: Chat, scanner: SpanScanner, after: int | None = None) -> None:
+    """`after` is the index of the reply whose record the plan continues, if it continues one."""
+    conversation = chat.cutter.apply(plan.cut)
+    prompt = plan.prompt
+    unstable = max(chat.renderer.unstable_tail(conversation), 1)
+    prompt.marks = {len(prompt.tokens) - unstable: Mark.PROMPT}
+    start = plan.record.length if plan.record else 0
+    for index, mark in _marked_messages(conversation.messages, scanner, after).items():
+        before = chat.renderer.render_before(conversation, index, after)
+        shared = common_prefix(before, prompt.tokens[start:])
+        if shared >= WORTH_A_CHECKPOINT:
+            prompt.marks[start + shared] = mark
+
+
+def _marked_messages(
+    messages: Sequence[Message], scanner: SpanScanner, after: int | None
+) -> dict[int, Mark]:
+    """The newest message with a span, and the first one after the system prompt."""
+    marked = {}
+    # For a span right after the continued reply, that reply's own checkpoint will do.
+    first_new = 0 if after is None else after + 2
+    for index in reversed(range(first_new, len(messages))):
+        message = messages[index]
+        if message.role != "assistant" and scanner.split(message.text).spans:
+            marked[index] = Mark.SPAN
+            break
+    if after is None:
+        for index, message in enumerate(messages):
+            if message.role != "system":
+                marked[index] = Mark.SHARED
+                break
+    return marked

@@ -1,0 +1,60 @@
+"""Whether a waiting job can start, and with what memory. These functions only ask."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..cache.tree import Match, PrefixTree
+from ..model.sizing import Limits
+from ..tokens import common_prefix
+from .job import Job, Purpose
+from .lengths import capacity_for, reusable_length
+from .run import Run
+
+# Fewer shared tokens than this are worth neither a wait nor a checkpoint.
+WORTH_SHARING = 16
+_LARGE_IDLE_SHARE = 4  # an idle job is large if it needs over one part in this many of the cache
+
+
+class Admission(NamedTuple):
+    """The terms on which a job would start."""
+
+    tokens: list[int]  # its prompt, and its reply if it has run before
+    match: Match
+    capacity: int
+    may_evict: bool
+    optional: bool  # it runs only in free memory, and is dropped if there is too little
+
+
+class ComingPrefix(NamedTuple):
+    run: Run
+    length: int
+
+
+def plan_admission(job: Job, running: Sequence[Run], tree: PrefixTree, limits: Limits) -> Admission:
+    tokens = job.prompt.tokens + job.reply
+    found = tree.match(job.prompt.space, tokens)
+    match = Match(reusable_length(limits, found.shared), reusable_length(limits, found.resumable))
+    capacity = capacity_for(limits, job, len(tokens))
+    needed = capacity + sum(run.capacity for run in running)
+    # An expected transcript may never be used, so a large one runs only in free memory.
+    is_large = _LARGE_IDLE_SHARE * needed > limits.cache_tokens
+    optional = job.purpose is Purpose.EXPECTED_TRANSCRIPT and is_large
+    # Evicting is in vain when the running requests leave too little.
+    may_evict = needed <= limits.cache_tokens and not optional
+    return Admission(tokens, match, capacity, may_evict, optional)
+
+
+def coming_prefix(
+    job: Job, admission: Admission, running: Sequence[Run], limits: Limits
+) -> ComingPrefix | None:
+    """A prefix of the job that some run is computing, if that is worth waiting for."""
+    for run in running:
+        prompt = run.job.prompt
+        if prompt.space != job.prompt.space or run.position >= len(prompt.tokens):
+            continue
+        shared = min(common_prefix(prompt.tokens, admission.tokens), len(admission.tokens) - 1)
+        shared = reusable_length(limits, shared)
+        saves = shared - admission.match.resumable
+        if shared > run.position and (shared in prompt.marks or saves >= WORTH_SHARING):
+            return ComingPrefix(run, shared)
+    return None

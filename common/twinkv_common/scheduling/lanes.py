@@ -1,0 +1,169 @@
+"""Moves jobs into the engine's lanes and out again, and keeps the prefix tree in step with them."""
+
+from collections.abc import Iterator
+
+from ..cache.archive import Archive
+from ..cache.nodes import Node
+from ..cache.prompt import Mark
+from ..cache.saving import save
+from ..cache.tree import PrefixTree
+from ..engine import Engine
+from ..model.sizing import Limits
+from .admission import WORTH_SHARING, Admission
+from .job import Job, Purpose
+from .lengths import capacity_for, reusable_length
+from .restoring import Restore
+from .run import Run
+from .speculation import Drafter
+
+
+class Lanes:
+    """The running jobs and their memory. Only the scheduler uses it, on the device thread."""
+
+    def __init__(self, engine: Engine, limits: Limits, archive: Archive | None) -> None:
+        self._engine = engine
+        self._limits = limits
+        self._archive = archive
+        self.tree = PrefixTree(engine, limits.checkpoint_tokens, save=self._save_before_eviction)
+        self.runs: list[Run] = []  # the oldest first
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.runs) == self._limits.lanes
+
+    def slide(self, job: Job) -> None:
+        """Move the old KV that a shifted prompt starts from into that prompt's own tree."""
+        prompt = job.prompt
+        slide = prompt.slide
+        if not slide:
+            return
+        prompt.slide = None
+        capacity = capacity_for(self._limits, job, len(prompt.tokens) + len(job.reply))
+        fits = len(slide.tokens) + capacity <= self._limits.cache_tokens
+        if not fits or not self.tree.slide(slide, prompt.space, capacity):
+            prompt.slide_failed = True
+
+    def start(self, job: Job, admission: Admission) -> bool:
+        """Give a job a free lane. Returns False if there is not enough memory."""
+        prompt = job.prompt
+        tokens = admission.tokens
+        cached = admission.match.resumable
+        # The saved pieces are pinned first, since evictions may fill the archive's quota.
+        restore = None
+        if self._archive:
+            restore = Restore.find(self._archive, self._limits, prompt, tokens, cached)
+        lease = self.tree.lease(
+            prompt.space, tokens[:cached], admission.capacity, admission.may_evict
+        )
+        if not lease:
+            if restore:
+                restore.close()
+            return False
+        lease.may_evict = not admission.optional
+        lane = min(set(range(self._limits.lanes)) - {run.lane for run in self.runs})
+        self.runs.append(
+            Run(
+                job=job,
+                lane=lane,
+                lease=lease,
+                capacity=admission.capacity,
+                tokens=tokens,
+                position=cached,
+                drafter=Drafter(self._limits),
+                restore=restore,
+            )
+        )
+        checkpoint = lease.node.checkpoint.handle if lease.node.checkpoint else None
+        self._engine.start(lane, lease.sequence, checkpoint, job.sampling, prompt.tokens, job.reply)
+        prompt.marks = {
+            reusable_length(self._limits, position): mark for position, mark in prompt.marks.items()
+        }
+        if admission.match.shared - cached >= WORTH_SHARING:  # requests are seen to part here
+            prompt.marks[admission.match.shared] = Mark.SHARED
+        if not restore:
+            job.resume_at(cached)
+        return True
+
+    def restore_next(self, run: Run, wait: bool) -> None:
+        """Load one saved piece, so that other replies keep flowing. Raises `LostPieceError`."""
+        restore = run.restore
+        assert restore
+        piece = restore.load_next(self._engine, run.lane, wait)
+        if not piece:
+            return
+        if self._limits.recurrent and not piece.is_checkpoint:
+            return  # the KV is of no use until the checkpoint has come
+        run.job.restored += restore.position - run.position
+        run.position = restore.position
+        self.tree.advance(run.lease, run.tokens[: run.position])
+        if piece.is_checkpoint:
+            mark = Mark.SHARED if piece.kind == "shared" else Mark.REPLY
+            self.tree.checkpoint(run.lease, run.lane, mark)
+        if run.position == restore.end:
+            restore.close()
+            run.restore = None
+            run.job.resume_at(run.position)
+
+    def reserve(self, run: Run, length: int) -> bool:
+        """See that a run can hold `length` tokens. Returns False if there is not enough memory."""
+        if length <= run.capacity:
+            return True
+        capacity = capacity_for(self._limits, run.job, length)
+        if not self.tree.grow(run.lease, capacity):
+            return False
+        run.capacity = capacity
+        return True
+
+    def publish(self, run: Run) -> None:
+        """Offer other requests what a run has computed of its prompt."""
+        prompt = run.job.prompt
+        if run.position > len(prompt.tokens):
+            return
+        self.tree.advance(run.lease, run.tokens[: reusable_length(self._limits, run.position)])
+        if self._limits.recurrent and run.position in prompt.marks:
+            self.tree.checkpoint(run.lease, run.lane, prompt.marks[run.position])
+
+    def release(self, run: Run) -> None:
+        """Free a run's lane, and leave what it has computed in the cache."""
+        self.runs.remove(run)
+        if run.restore:
+            run.restore.close()
+        job = run.job
+        length = run.position
+        if run.kept is not None:
+            length = min(length, len(job.prompt.tokens) + run.kept)
+        if not self._limits.deterministic:  # that mode keeps just the chunks that were published
+            self.tree.advance(run.lease, run.tokens[:length])
+        # A state that ran past the reply, as it does at a stop string, is of no use.
+        if self._limits.recurrent and run.lease.node.end == run.position:
+            self._engine.trim(run.lease.sequence, run.position)
+            self.tree.checkpoint(run.lease, run.lane, Mark.REPLY)
+        ends_turn = job.finish is not None and job.finish.is_whole
+        if not self._archive or job.prompt.slid or job.purpose is Purpose.PREPARED_CUT:
+            save_up_to = 0  # slid KV is approximate, and a prepared cut may never come
+        elif ends_turn:
+            save_up_to = length
+        else:
+            save_up_to = len(job.prompt.tokens) - 1  # a retry will lack the unfinished reply
+        self.tree.close(
+            run.lease, lasting=job.prompt.lasting, save_up_to=save_up_to, ends_turn=ends_turn
+        )
+
+    def saving(self) -> Iterator[None]:
+        """Each step hands the archive one piece. The tree must not change between steps."""
+        if self._archive:
+            for space, node in self.tree.unsaved():
+                yield from save(self._engine, self._archive, space, node, urgent=False)
+
+    def clear(self) -> None:
+        """Forget every run and state without calling the engine, which has lost them."""
+        for run in self.runs:
+            if run.restore:
+                run.restore.close()
+        self.runs.clear()
+        self.tree.clear()
+
+    def _save_before_eviction(self, space: str, node: Node) -> None:
+        assert self._archive
+        for _ in save(self._engine, self._archive, space, node, urgent=True):
+            pass

@@ -1,0 +1,148 @@
+"""All that is settled about a request before any compute. It runs on the thread pool."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from twinkv_common.errors import RequestError
+from twinkv_common.history.conversation import Conversation
+from twinkv_common.history.plan import Plan
+from twinkv_common.history.planner import Planner
+from twinkv_common.history.visible import conversation_key
+
+from ..events import CallPolicy, GenerationRequest
+from ..limits import check_counts, check_length
+from ..replies.dialects import Hermes
+from ..replies.grammar import Constraint
+from ..replies.parser import Syntax
+from ..templates.repair import pair_results
+from .model import Model
+
+_TITLE_CHARACTERS = 100
+_PROMPT_END_TOKENS = 12  # enough to hold a thinking marker and the whitespace after it
+_USUAL_THINKING_MARKERS = ("<think>", "</think>")
+_NO_DIALECT = (
+    "the chat template has no place for tools that twinkv can read, so they are"
+    " described in the system text, in the Hermes dialect"
+)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    plan: Plan
+    syntax: Syntax = field(default_factory=Syntax)
+    constraint: Constraint | None = None
+    warnings: tuple[str, ...] = ()
+    conversation_key: str = ""  # this and the title are for the dashboard
+    title: str = "Bare prompts"
+
+
+def prepare(
+    request: GenerationRequest, model: Model, planner: Planner, default_thinking: bool | None
+) -> Prepared:
+    """Raises `RequestError` for a request that cannot be served."""
+    _check_ids(request.sampling.get("logit_bias", ()), model, "logit_bias")
+    prompt = request.prompt
+    if isinstance(prompt, list):
+        _check_ids(prompt, model, "prompt")
+        return Prepared(planner.plan_text(prompt, request.tenant))
+    if isinstance(prompt, str):
+        check_length(prompt, model.tokenizer.count, planner.limits.ctx)
+        tokens = model.tokenizer.encode(prompt)
+        prefix = model.tokenizer.vocabulary.prefix
+        if tokens[:1] != prefix:
+            tokens = prefix + tokens
+        return Prepared(planner.plan_text(tokens, request.tenant))
+    if not request.may_cut and not planner.shifts:
+        check_length(prompt, model.tokenizer.count, planner.limits.ctx)
+    check_counts(prompt)
+    return _prepare_chat(request, prompt, model, planner, default_thinking)
+
+
+def _prepare_chat(
+    request: GenerationRequest,
+    conversation: Conversation,
+    model: Model,
+    planner: Planner,
+    default_thinking: bool | None,
+) -> Prepared:
+    if not model.template:
+        raise RequestError("this model has no chat template: serve it with --chat-template")
+    traits = model.template.traits
+    tools = _allowed_tools(conversation, request.calls)
+    options = traits.options(_wants_thinking(request, default_thinking), request.effort)
+    options |= conversation.template_options
+    conversation = replace(
+        conversation,
+        messages=pair_results(conversation.messages),
+        template_options=options,
+        tenant=request.tenant,
+    )
+    plan = planner.plan_chat(conversation, model.template, request.max_tokens, request.may_cut)
+    assert plan.chat
+
+    # Some templates open or close a thought themselves, at the end of the prompt.
+    last_tokens = plan.prompt.tokens[-_PROMPT_END_TOKENS:]
+    prompt_end = b"".join(map(model.tokenizer.piece, last_tokens)).rstrip()
+    markers = traits.thinking or _USUAL_THINKING_MARKERS
+    opener, closer = markers
+    syntax = Syntax(
+        thinking=markers,
+        in_thought=prompt_end.endswith(opener.encode()),
+        dialect=(traits.dialect or Hermes()) if tools else None,
+        tools=tools,
+        id_prefix=request.calls.id_prefix,
+    )
+    may_think = (
+        bool(traits.thinking)
+        and not prompt_end.endswith(closer.encode())
+        and options.get("enable_thinking", "none" not in traits.efforts) is not False
+    )
+    warnings = []
+    if conversation.tools and not traits.dialect:
+        warnings.append(_NO_DIALECT)
+    return Prepared(
+        plan=plan,
+        syntax=syntax,
+        constraint=model.grammars.constraint(request, syntax, may_think),
+        warnings=tuple(warnings),
+        conversation_key=conversation_key(conversation, plan.chat.links).hex(),
+        title=_title(conversation, planner),
+    )
+
+
+def _allowed_tools(conversation: Conversation, policy: CallPolicy) -> dict[str, Any]:
+    """The schema of each tool that the reply may call, by name."""
+    functions = [tool["function"] for tool in conversation.tools]
+    tools = {function["name"]: function["parameters"] for function in functions}
+    if policy.allowed is not None:
+        unknown = sorted(policy.allowed - tools.keys())
+        if unknown:
+            raise RequestError(f"tool_choice: {unknown[0]} is not among the tools", "tool_choice")
+        tools = {name: schema for name, schema in tools.items() if name in policy.allowed}
+    if policy.required and not tools:
+        raise RequestError("tool_choice: a call is required, but there is no tool", "tool_choice")
+    return tools
+
+
+def _wants_thinking(request: GenerationRequest, default: bool | None) -> bool | None:
+    if request.thinking is not None:
+        return request.thinking
+    if request.effort:
+        return request.effort != "none"
+    return default
+
+
+def _title(conversation: Conversation, planner: Planner) -> str:
+    for message in conversation.messages:
+        if message.role == "user":
+            visible = planner.scanner.split(message.text).visible
+            if visible:
+                return " ".join(visible[:_TITLE_CHARACTERS].split())
+    return "Untitled"
+
+
+def _check_ids(tokens: Iterable[int], model: Model, field_name: str) -> None:
+    vocab = model.spec.vocab
+    if min(tokens, default=0) < 0 or max(tokens, default=0) >= vocab:
+        raise RequestError(f"{field_name}: token ids run from 0 to {vocab - 1}", field_name)

@@ -1,0 +1,105 @@
+"""From one reply's sampled tokens to its events: text, reasoning, calls and logprobs."""
+
+from collections.abc import Callable
+
+from twinkv_common.engine import Sample
+from twinkv_common.history.conversation import Conversation
+from twinkv_common.history.turn import Reply
+
+from ..events import CallEnd, Delta, GenerationRequest, Logprob, Reasoning, Scores
+from ..replies.blocks import Blocks
+from ..replies.parser import ReplyParser, Syntax
+from ..tokenizing.detokenizer import Detokenizer
+from ..tokenizing.tokenizer import Tokenizer
+
+
+class ReplyReader:
+    """The detokenizer and the parser of one request. It runs on the event loop."""
+
+    def __init__(
+        self,
+        request: GenerationRequest,
+        tokenizer: Tokenizer,
+        syntax: Syntax,
+        send: Callable[[Delta], None],
+    ) -> None:
+        self._request = request
+        self._tokenizer = tokenizer
+        self._syntax = syntax
+        self._send = send
+        self._detokenizer = Detokenizer(tokenizer, request.stops, syntax.markers)
+        self._parser = ReplyParser(syntax)
+        self._blocks = Blocks()
+        self._scored = 0  # samples whose logprobs have been sent
+        self._has_its_call = False  # the only one allowed, where calls may not be parallel
+        opens_reply = isinstance(request.prompt, Conversation) and not request.prompt.prefill
+        self._strips_first_space = opens_reply and tokenizer.adds_space
+        self.samples: list[Sample] = []
+        self.reasoning_tokens = 0
+
+    @property
+    def can_stop(self) -> bool:
+        """Whether the text might end this reply before the model does."""
+        allows_one_call = self._syntax.dialect is not None and not self._request.calls.parallel
+        return bool(self._request.stops) or allows_one_call
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None or self._has_its_call
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._detokenizer.stopped_at
+
+    @property
+    def kept(self) -> int:
+        """How many of the samples have had all their text sent."""
+        return self._detokenizer.whole_tokens
+
+    @property
+    def malformed_call(self) -> bool:
+        return self._parser.malformed
+
+    def push(self, sample: Sample) -> None:
+        self.samples.append(sample)
+        self._read(self._detokenizer.push(sample.token))
+
+    def end(self, truncated: bool) -> Reply:
+        self._read(self._detokenizer.flush())
+        self._publish(self._parser.end(truncated))
+        tokens = self._detokenizer.spelling()
+        dialect = self._syntax.dialect
+        if self._has_its_call and dialect and dialect.closer:  # the model had no chance to write it
+            tokens += self._tokenizer.encode(f"\n{dialect.closer}")
+        return Reply(self._blocks.message(self._request.signature), tokens, self.kept)
+
+    def _read(self, text: str) -> None:
+        if self._strips_first_space and len(self.samples) == 1:
+            text = text.removeprefix(" ")
+        self._publish(self._parser.feed(text))
+        if self.samples and self.samples[0].logprob is not None:
+            self._send_logprobs()
+
+    def _publish(self, events: list[Delta]) -> None:
+        for event in events:
+            if self._has_its_call:
+                return
+            if isinstance(event, CallEnd) and not self._request.calls.parallel:
+                self._has_its_call = True
+            elif isinstance(event, Reasoning):
+                self.reasoning_tokens = len(self.samples)
+            self._blocks.add(event)
+            self._send(event)
+
+    def _send_logprobs(self) -> None:
+        """A token's logprob is sent only after its text, which a stop string may hold back."""
+        piece = self._tokenizer.piece
+        released = self.samples[self._scored : self.kept]
+        self._scored = self.kept
+        logprobs = []
+        for sample in released:
+            assert sample.logprob is not None
+            alternatives = [Logprob(piece(token), value) for token, value in sample.alternatives]
+            logprobs.append(Logprob(piece(sample.token), sample.logprob, alternatives))
+        if logprobs:
+            self._send(Scores(logprobs))
