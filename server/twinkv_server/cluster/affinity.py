@@ -14,34 +14,52 @@ from ..api.routes import read_request
 from ..api.wire import Writer
 
 _BARE_PREFIX = 1024  # characters or tokens of a prompt that has no messages
+_RESPONSE_ID = re.compile(r"resp_(?P<replica>[0-9]{1,6})x")
 
 
 class Affinity(NamedTuple):
-    key: bytes
-    pinned: int | None
+    key: bytes  # the same on every turn of a conversation
+    pinned: int | None  # the replica that holds the stored response which the request continues
     writer: Writer  # to word a failure in mid-stream
 
 
-class _Elsewhere(Memory):
-    """Stored responses are on the replica that their id names."""
+class _RemoteMemory(Memory):
+    """Stands in for the stored responses, which are on the replica that their id names.
 
-    asked = ""
+    Each belongs to one request, in the thread pool.
+    """
+
+    requested_id = ""
 
     def history(self, key: str) -> tuple[Message, ...]:
-        self.asked = key
+        self.requested_id = key
         return (Message("user", key),)
+
+    def holder(self) -> int | None:
+        found = _RESPONSE_ID.match(self.requested_id)
+        if not found:
+            return None
+        return int(found["replica"])
 
 
 def read_affinity(path: str, body: bytes, tenant: str, tags: Sequence[str]) -> Affinity:
-    memory, scanner = _Elsewhere(), SpanScanner([*DEFAULT_TAGS, *tags])
-    exchange = read_request(path, body, "", memory, False)
+    memory = _RemoteMemory()
+    exchange = read_request(path, body, model="", memory=memory, thinks_unasked=False)
     prompt = exchange.ask.prompt
     if not isinstance(prompt, Conversation):
         prompt = Conversation((Message("user", str(prompt[:_BARE_PREFIX])),))
-    roles = [message.role for message in prompt.messages]
-    first = roles.index("user") if "user" in roles else len(roles)
-    end = roles.index("assistant", first) if "assistant" in roles[first:] else len(roles)
-    opening = replace(prompt, messages=prompt.messages[:end], tenant=tenant)
-    holder = re.match(r"resp_([0-9]{1,6})x", memory.asked)
+    opening = replace(prompt, messages=_before_first_reply(prompt.messages), tenant=tenant)
+    scanner = SpanScanner([*DEFAULT_TAGS, *tags])
     key = conversation_key(opening, chain(opening, scanner))
-    return Affinity(key, int(holder[1]) if holder else None, exchange.writer)
+    return Affinity(key, pinned=memory.holder(), writer=exchange.writer)
+
+
+def _before_first_reply(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    """An assistant's greeting that comes before any user's message is no reply."""
+    user_has_spoken = False
+    for index, message in enumerate(messages):
+        if message.role == "user":
+            user_has_spoken = True
+        elif message.role == "assistant" and user_has_spoken:
+            return messages[:index]
+    return messages

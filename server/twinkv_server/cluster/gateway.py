@@ -1,8 +1,7 @@
-"""The one port in front of the replicas. It expects `guarded` in front of it."""
+"""The one port in front of the replicas."""
 
 import asyncio
-import logging
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -10,65 +9,61 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
-from twinkv_common.errors import RefusedError, RequestError
+from twinkv_common.errors import RequestError
 from twinkv_common.scheduling.routing import Router
 
 from ..api.refusal import refusal
 from ..api.routes import COUNTING, GENERATING
+from ..api.wire import Writer
 from ..limits import read_body
 from ..runtime.worker import STOPPING, UnavailableError
 from ..settings import Settings
 from ..web.dashboard import dashboard_page
+from ..web.queue_limit import QueueLimit
 from .affinity import Affinity, read_affinity
+from .link import Forwarded, Link, UnreachedError
 from .merge import merged_metrics, merged_state
-from .replica import Forwarded
 
-log = logging.getLogger("twinkv")
+_NONE_UP = "no replica is up; try again"
 
-_PING_SECONDS, _SILENCE_SECONDS = 0.5, 3.0
-
-
-class _UnreachedError(Exception):
-    """The request did not get to the replica, so another may have it."""
+_Merge = Callable[[Mapping[int, bytes]], Response]
+_MERGED_PATHS: dict[str, _Merge] = {"/metrics": merged_metrics, "/dashboard.json": merged_state}
 
 
 class Gateway:
-    def __init__(self, settings: Settings, replicas: Sequence[Any]) -> None:
-        self._tags, self._replicas = settings.transient_tag, replicas
-        self._streams = [replica.options(stream=True) for replica in replicas]
-        self._router = Router(len(replicas), settings.parallel)
-        self._down = [asyncio.Event() for _ in replicas]
+    """An ASGI application that sends each conversation to its own replica.
+
+    It expects `guarded` in front of it. Only the event loop uses it, but for `abort_requests`.
+    """
+
+    def __init__(self, settings: Settings, handles: Sequence[Any]) -> None:
+        self._transient_tags = settings.transient_tag
+        self._router = Router(len(handles), settings.parallel)
+        self._links = [Link(number, handle, self._router) for number, handle in enumerate(handles)]
+        self._queue = QueueLimit(len(handles) * (settings.parallel + settings.max_queue))
         self._watchers: list[asyncio.Task[None]] = []
         self._relays: set[asyncio.Task[None]] = set()
-        self._places, self._stopping = (
-            len(replicas) * (settings.parallel + settings.max_queue),
-            False,
-        )
+        self._stopping = False
 
-    def cut_off(self) -> None:
+    def abort_requests(self) -> None:
         """End the requests in flight with an error. Any thread may call this."""
         self._stopping = True
         for relay in list(self._relays):
             relay.get_loop().call_soon_threadsafe(relay.cancel)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not self._watchers:
-            self._watchers = [asyncio.create_task(self._watch(n)) for n in range(len(self._down))]
+        if not self._watchers:  # there may be no event loop before the first call
+            self._watchers = [asyncio.create_task(link.watch()) for link in self._links]
         if scope["type"] != "http":
             return
-        request, path = Request(scope, receive), scope["path"]
+        request = Request(scope, receive)
+        path = scope["path"]
         try:
-            if scope["method"] == "POST" and path in (*GENERATING, COUNTING):
-                if not self._places:
-                    raise RefusedError("the queue is full: try again shortly", 429)
-                self._places -= 1
-                try:
-                    return await self._route(request, send)
-                finally:
-                    self._places += 1
-            response = await self._answer(
-                request, Forwarded(scope["method"], path, scope["tenant"])
-            )
+            if request.method == "POST" and path in (*GENERATING, COUNTING):
+                with self._queue.place():
+                    await self._route(request, send)
+                return
+            response = await self._answer(request)
         except ClientDisconnect:
             return
         except (RequestError, UnavailableError) as error:
@@ -76,17 +71,15 @@ class Gateway:
         await response(scope, receive, send)
 
     async def _route(self, request: Request, send: Send) -> None:
-        body, path, tenant = (
-            await read_body(request),
-            request.scope["path"],
-            request.scope["tenant"],
-        )
-        affinity = await asyncio.to_thread(read_affinity, path, body, tenant, self._tags)
-        relay = asyncio.create_task(
-            self._relay(Forwarded("POST", path, tenant, body), affinity, send)
-        )
-        self._relays.add(relay)
+        """Serve a request that belongs to a conversation, until it ends or the client hangs up."""
+        path = request.scope["path"]
+        tenant = request.scope["tenant"]
+        body = await read_body(request)
+        affinity = await asyncio.to_thread(read_affinity, path, body, tenant, self._transient_tags)
+        forwarded = Forwarded(method="POST", path=path, tenant=tenant, body=body)
+        relay = asyncio.create_task(self._relay(forwarded, affinity, send))
         hang_up = asyncio.ensure_future(request.receive())
+        self._relays.add(relay)
         try:
             await asyncio.wait([relay, hang_up], return_when=asyncio.FIRST_COMPLETED)
             if relay.done():
@@ -97,102 +90,92 @@ class Gateway:
             hang_up.cancel()
 
     async def _relay(self, request: Forwarded, affinity: Affinity, send: Send) -> None:
-        for _ in self._replicas:
-            if not (placed := self._router.place(affinity.key, affinity.pinned)):
+        """A request that does not reach its replica goes to the router's next choice."""
+        for _ in self._links:
+            placement = self._router.place(affinity.key, affinity.pinned)
+            if not placement:
                 break
-            begun = ended = False
-            exchange = self._exchange(placed.replica, request._replace(moved=placed.moved))
             try:
-                async with aclosing(exchange):
-                    async for message in exchange:
-                        begun = True
-                        ended = "body" in message and not message.get("more_body")
-                        await send(message)
-            except _UnreachedError:
+                await self._relay_from(
+                    self._links[placement.replica],
+                    request._replace(moved=placement.moved),
+                    _Reply(send, affinity.writer),
+                )
+                return
+            except UnreachedError:
                 continue
-            except (UnavailableError, asyncio.CancelledError) as cause:
-                if not self._stopping and not isinstance(cause, UnavailableError):
-                    raise  # the client has hung up
-                error = UnavailableError(STOPPING if self._stopping else str(cause))
-                if not begun:
-                    raise error from cause
-                if not ended:
-                    frames = "".join(affinity.writer.failure(error)).encode()
-                    await send({"type": "http.response.body", "body": frames})
             finally:
-                self._router.done(placed.replica)
-            return
-        raise UnavailableError("no replica is up; try again")
+                self._router.done(placement.replica)
+        raise UnavailableError(_NONE_UP)
 
-    async def _exchange(self, number: int, request: Forwarded) -> AsyncGenerator[Message, None]:
-        stream, arrived = self._streams[number].exchange.remote(request), False
-        # Serve would hold a request for a dead replica until another has loaded the model.
-        waits = [
-            asyncio.ensure_future(anext(stream)),
-            asyncio.ensure_future(self._down[number].wait()),
-        ]
+    async def _relay_from(self, link: Link, request: Forwarded, reply: "_Reply") -> None:
         try:
-            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-            waits[0].result()
-            arrived = True
-            async for messages in stream:
-                for message in messages:
-                    yield message
-        except Exception as error:  # Ray has many for a lost process
-            self._mark(number, up=False)
-            if not arrived:
-                raise _UnreachedError from error
-            raise UnavailableError(
-                f"replica {number} stopped in this request; try again"
-            ) from error
-        finally:
-            for wait in waits:
-                wait.cancel()
-            stream.cancel()
+            async with aclosing(link.exchange(request)) as messages:
+                async for message in messages:
+                    await reply.send(message)
+        except UnavailableError as error:
+            await reply.fail(STOPPING if self._stopping else str(error))
+        except asyncio.CancelledError:
+            if not self._stopping:
+                raise  # the client has hung up
+            await reply.fail(STOPPING)
 
-    async def _answer(self, request: Request, forwarded: Forwarded) -> Response:
-        up, path = sorted(self._router.up), forwarded.path
+    async def _answer(self, request: Request) -> Response:
+        """The response to a request that belongs to no conversation."""
+        path = request.scope["path"]
+        up = sorted(self._router.up)
         if path == "/":
             return await dashboard_page(request)
         if path == "/health":
-            body = {"status": "ok" if up else "failed", "replicas": len(self._replicas), "up": up}
-            return JSONResponse(body, 200 if up else 503)
-        merge = {"/metrics": merged_metrics, "/dashboard.json": merged_state}.get(path)
-        answers = {}
-        for asked in [up] if merge else [[number] for number in up]:
-            results = await asyncio.gather(*(self._fetch(n, forwarded) for n in asked))
-            if answers := {n: found for n, found in zip(asked, results, strict=True) if found}:
-                break
-        if not answers:
-            raise UnavailableError("no replica is up; try again")
-        first = next(iter(answers.values()))
-        return (
-            merge({n: bytes(a.body) for n, a in answers.items()})
-            if merge and first.status_code == 200
-            else first
-        )
+            return self._health(up)
+        forwarded = Forwarded(method=request.method, path=path, tenant=request.scope["tenant"])
+        if path in _MERGED_PATHS:
+            return await self._fetch_from_all(up, forwarded, _MERGED_PATHS[path])
+        return await self._fetch_from_any(up, forwarded)
 
-    async def _fetch(self, number: int, request: Forwarded) -> Response | None:
-        try:
-            head, *parts = [message async for message in self._exchange(number, request)]
-        except (_UnreachedError, UnavailableError):
-            return None
-        headers = {name.decode(): value.decode() for name, value in head["headers"]}
-        return Response(b"".join(part["body"] for part in parts), head["status"], headers)
+    def _health(self, up: list[int]) -> Response:
+        counts = {"replicas": len(self._links), "up": up}
+        if up:
+            return JSONResponse({"status": "ok", **counts})
+        return JSONResponse({"status": "failed", **counts}, status_code=503)
 
-    async def _watch(self, number: int) -> None:
-        while True:
-            ping = self._replicas[number].is_healthy.remote()
-            try:
-                up = await asyncio.wait_for(ping, _SILENCE_SECONDS)
-            except Exception:
-                ping.cancel()
-                up = False
-            self._mark(number, up)
-            await asyncio.sleep(_PING_SECONDS)
+    async def _fetch_from_any(self, up: list[int], request: Forwarded) -> Response:
+        for number in up:
+            response = await self._links[number].fetch(request)
+            if response:
+                return response
+        raise UnavailableError(_NONE_UP)
 
-    def _mark(self, number: int, up: bool) -> None:
-        if up != (number in self._router.up):
-            log.warning("replica %d is %s", number, "up" if up else "down")
-            self._router.up ^= {number}
-            self._down[number].clear() if up else self._down[number].set()
+    async def _fetch_from_all(self, up: list[int], request: Forwarded, merge: _Merge) -> Response:
+        results = await asyncio.gather(*(self._links[number].fetch(request) for number in up))
+        responses = {number: result for number, result in zip(up, results, strict=True) if result}
+        if not responses:
+            raise UnavailableError(_NONE_UP)
+        first, *_ = responses.values()
+        if first.status_code != 200:
+            return first
+        return merge({number: bytes(response.body) for number, response in responses.items()})
+
+
+class _Reply:
+    """What a client has been sent so far, which decides how it can be told of a failure."""
+
+    def __init__(self, send: Send, writer: Writer) -> None:
+        self._send = send
+        self._writer = writer
+        self._has_begun = False
+        self._has_ended = False
+
+    async def send(self, message: Message) -> None:
+        self._has_begun = True
+        self._has_ended = "body" in message and not message.get("more_body")
+        await self._send(message)
+
+    async def fail(self, cause: str) -> None:
+        """Raise the error while a status can still be sent. After that, end the stream with it."""
+        error = UnavailableError(cause)
+        if not self._has_begun:
+            raise error
+        if not self._has_ended:
+            frames = "".join(self._writer.failure(error))
+            await self._send({"type": "http.response.body", "body": frames.encode()})

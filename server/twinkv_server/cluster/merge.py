@@ -1,4 +1,4 @@
-"""One `/metrics` and one dashboard, from those of the replicas."""
+"""One `/metrics` and one dashboard, from the bodies of the replicas' own, by replica number."""
 
 import json
 from collections import Counter, defaultdict
@@ -10,32 +10,52 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 from starlette.responses import JSONResponse, Response
 
+_MAX_CONVERSATIONS = 100
 
-class _Families(dict[str, Metric], Collector):
+
+class _FixedCollector(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
     def collect(self) -> Iterable[Metric]:
-        return self.values()
+        return self._families
 
 
-def merged_metrics(answers: Mapping[int, bytes]) -> Response:
-    families = _Families()
-    for number, text in answers.items():
-        for family in text_string_to_metric_families(text.decode()):
-            own = [s._replace(labels=s.labels | {"replica": str(number)}) for s in family.samples]
-            family.samples = []
-            families.setdefault(family.name, family).samples += own
-    return Response(generate_latest(families), media_type=CONTENT_TYPE_LATEST)
+def merged_metrics(bodies: Mapping[int, bytes]) -> Response:
+    merged: dict[str, Metric] = {}
+    for number, body in bodies.items():
+        for family in text_string_to_metric_families(body.decode()):
+            family.samples = [
+                sample._replace(labels=sample.labels | {"replica": str(number)})
+                for sample in family.samples
+            ]
+            if family.name in merged:
+                merged[family.name].samples += family.samples
+            else:
+                merged[family.name] = family
+    text = generate_latest(_FixedCollector(merged.values()))
+    return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
-def merged_state(answers: Mapping[int, bytes]) -> Response:
-    live, gauges = [], Counter[str]()
+def merged_state(bodies: Mapping[int, bytes]) -> Response:
+    """A conversation that has moved has its turns on several replicas, and is joined again."""
+    live = []
+    gauges = Counter[str]()
     conversations: defaultdict[str, list[Any]] = defaultdict(list)
-    for number, text in answers.items():
-        state = json.loads(text)
+    for number, body in bodies.items():
+        state = json.loads(body)
         gauges.update(state["gauges"])
-        live += [one | {"replica": number} for one in state["live"]]
-        for turn in (turn for turns in state["conversations"] for turn in turns):
-            conversations[turn["conversation"]].append(turn | {"replica": number})
-    in_order = (sorted(turns, key=lambda turn: turn["at"]) for turns in conversations.values())
-    newest = sorted(in_order, key=lambda turns: -turns[-1]["at"])[:100]
-    merged = state | {"live": live, "conversations": newest, "gauges": gauges}
+        live += [request | {"replica": number} for request in state["live"]]
+        for turns in state["conversations"]:
+            for turn in turns:
+                conversations[turn["conversation"]].append(turn | {"replica": number})
+    for turns in conversations.values():
+        turns.sort(key=lambda turn: turn["at"])
+    newest_first = sorted(conversations.values(), key=lambda turns: turns[-1]["at"], reverse=True)
+    # The other fields are the same on every replica, so the last one's are used.
+    merged = state | {
+        "live": live,
+        "conversations": newest_first[:_MAX_CONVERSATIONS],
+        "gauges": gauges,
+    }
     return JSONResponse(merged, headers={"cache-control": "no-store"})

@@ -44,7 +44,7 @@ def serve(settings: Settings) -> None:
             app, cut_off = create_app(service), service.stop
         else:
             app = gateway = stack.enter_context(cluster(settings))
-            cut_off = gateway.cut_off
+            cut_off = gateway.abort_requests
         _run(guarded(app, access), listener, began, cut_off)
     log.info("stopped")
 
