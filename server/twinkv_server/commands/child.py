@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import IO
 
 import psutil
 
@@ -18,48 +19,69 @@ from .client import is_healthy
 
 SERVE = [sys.executable, "-m", "twinkv_server", "serve"]
 
+_INHERITED_SETTINGS = ("TWINKV_CACHE_DIR", "TWINKV_KERNELS")
+_IDLE_CPU_PERCENT = 30
+_IDLE_WAIT_SECONDS = 120
+
 
 class Child:
+    """A server's process, on a free loopback port. The main thread uses it."""
+
     def __init__(self, command: Sequence[str], env: Mapping[str, str] | None = None) -> None:
         """Adds `--host` and `--port`, and returns when the server is healthy."""
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = _free_port()
         self.url = f"http://127.0.0.1:{port}"
-        # The user's own settings are for the server that they run, and would skew this one.
-        kept = ("TWINKV_CACHE_DIR", "TWINKV_KERNELS")
-        plain = {k: v for k, v in os.environ.items() if not k.startswith("TWINKV_") or k in kept}
         with tempfile.TemporaryFile() as log:
             self._process = subprocess.Popen(
                 [*command, "--host", "127.0.0.1", "--port", str(port)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=plain | dict(env or {}),
+                env=_inherited_environment() | dict(env or {}),
             )
             try:
-                while not is_healthy(self.url):
-                    if self._process.poll() is not None:
-                        log.seek(0)
-                        last = (log.read().decode(errors="replace").strip() or "?").splitlines()[-1]
-                        raise StartupError(last.removeprefix("twinkv: "))
-                    time.sleep(0.02)
+                self._wait_until_healthy(log)
             except BaseException:
                 self.stop()
                 raise
 
+    def _wait_until_healthy(self, log: IO[bytes]) -> None:
+        while not is_healthy(self.url):
+            if self._process.poll() is not None:
+                log.seek(0)
+                output = log.read().decode(errors="replace").strip() or "?"
+                raise StartupError(output.splitlines()[-1].removeprefix("twinkv: "))
+            time.sleep(0.02)
+
     def wait_until_idle(self) -> None:
         """Work that a server does between requests must not count against the next contestant."""
+        deadline = time.monotonic() + _IDLE_WAIT_SECONDS
         with suppress(psutil.Error):
-            process, deadline = psutil.Process(self._process.pid), time.monotonic() + 120
-            while process.cpu_percent(0.2) > 30 and time.monotonic() < deadline:
-                pass
+            process = psutil.Process(self._process.pid)
+            while time.monotonic() < deadline:
+                if process.cpu_percent(interval=0.2) <= _IDLE_CPU_PERCENT:
+                    return
 
-    def stop(self) -> int:
-        """Returns the most bytes that were ever resident."""
+    def peak_resident_bytes(self) -> int:
+        """The most that has been resident so far, or 0 if the process has ended."""
         if self._process.poll() is not None:
             return 0
-        try:
-            return peak_resident_bytes(self._process.pid)
-        finally:
-            self._process.kill()
-            self._process.wait()
+        return peak_resident_bytes(self._process.pid)
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def _inherited_environment() -> dict[str, str]:
+    """The user's own settings are for the server that they run, and would skew this one."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("TWINKV_") or name in _INHERITED_SETTINGS
+    }

@@ -1,17 +1,50 @@
-"""What the client commands need of a running server."""
+"""An HTTP client of a running server, for the commands that talk to one."""
 
 import json
-import urllib.error
-import urllib.request
+import os
+import ssl
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from http.client import HTTPException
 from typing import Any
+
+import click
+import httpx
 
 from twinkv_common.errors import StartupError
 
-# A proxy set for the internet has no way to reach a local server.
-_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+from ..flags import checks
+from ..flags.options import flag
+
+_MODELS_SECONDS = 600  # the server may be starting
+_HEALTH_SECONDS = 3600  # twinkv answers when it has loaded
+_MAX_REDIRECTS = 10
+_HTTP_ERRORS = (httpx.HTTPError, httpx.InvalidURL)
+
+# All requests share one client, since making one takes long enough to show in a benchmark.
+_HTTP = httpx.Client(
+    trust_env=False,  # a proxy set for the internet has no way to reach a local server
+    verify=ssl.create_default_context(),  # the system's certificates, in place of httpx's own
+    # A connection that is kept open may be closed by the server just as it is reused.
+    limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+)
+
+
+def _local_url() -> str:
+    return f"http://127.0.0.1:{os.environ.get('TWINKV_PORT') or 8000}"
+
+
+SERVER_FLAGS = (
+    click.Option(
+        ["--url"],
+        type=checks.url,
+        envvar="TWINKV_URL",
+        default=_local_url,
+        metavar="URL",
+        help="the server (default: http://127.0.0.1:8000, or the port in TWINKV_PORT)",
+    ),
+    flag("--api-key", checks.keys, "the server's key", metavar="KEY"),
+)
 
 
 class ReplyError(Exception):
@@ -20,72 +53,124 @@ class ReplyError(Exception):
 
 @dataclass(frozen=True)
 class Remote:
+    """A server and the model that it serves. Any thread may use it."""
+
     url: str  # with no `/v1`
     model: str
-    ctx: int
+    ctx: int  # 0 if the server does not say
     key: str = field(default="", repr=False)
-    facts: dict[str, Any] = field(default_factory=dict)  # a twinkv server's own
+    facts: dict[str, Any] = field(default_factory=dict)  # only a twinkv server has them
 
     @staticmethod
     def at(url: str, key: str | None = None, any_server: bool = False) -> "Remote":
-        url, key = url.rstrip("/").removesuffix("/v1"), (key or "").partition(",")[0]
-        request = urllib.request.Request(f"{url}/v1/models")
+        """Ask the server for its model. `key` may be a server's whole list: the first is used."""
+        url = url.rstrip("/").removesuffix("/v1")
+        key = (key or "").partition(",")[0]
         try:
-            with _OPENER.open(_signed(request, key), timeout=600) as response:  # it may be starting
-                card = json.load(response)["data"][0]
+            with _send(f"{url}/v1/models", key=key, timeout=_MODELS_SECONDS) as response:
+                if response.status_code == 401:
+                    raise StartupError(f"{url} needs a valid key: pass --api-key")
+                if not response.is_success:
+                    raise _no_server(url, response.reason_phrase, any_server)
+                card = json.loads(response.read())["data"][0]
             if any_server and "twinkv" not in card:
-                return Remote(url, card["id"], 0, key)
-            return Remote(url, card["id"], card["max_model_len"], key, card.get("twinkv", {}))
-        except (OSError, HTTPException, ValueError, LookupError, TypeError) as error:
-            if getattr(error, "code", None) == 401:
-                raise StartupError(f"{url} needs a valid key: pass --api-key") from error
-            raise StartupError(
-                f"no{' twinkv' * (not any_server)} server answers at {url}"
-                f" ({getattr(error, 'reason', error)}): start `twinkv serve`, or pass --url"
-            ) from error
+                return Remote(url, model=card["id"], ctx=0, key=key)
+            facts = card.get("twinkv", {})
+            return Remote(url, model=card["id"], ctx=card["max_model_len"], key=key, facts=facts)
+        except (*_HTTP_ERRORS, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise _no_server(url, str(error), any_server) from error
 
     def chat(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """The chunks of a streamed reply."""
-        data = json.dumps(body | {"model": self.model, "stream": True}).encode()
-        headers = {"content-type": "application/json"}
+        """The chunks of a streamed reply. There is no timeout, since a prefill may be long."""
+        url = f"{self.url}/v1/chat/completions"
+        body = body | {"model": self.model, "stream": True}
         try:
-            request = urllib.request.Request(f"{self.url}/v1/chat/completions", data, headers)
-            with _OPENER.open(_signed(request, self.key)) as lines:
-                for line in lines:
-                    if line.startswith(b"data: [DONE]"):
-                        return
-                    if line.startswith(b"data: "):
-                        if "error" in (chunk := json.loads(line[6:])):
-                            raise ReplyError(_message(chunk))
-                        yield chunk
-        except urllib.error.HTTPError as error:
-            try:
-                message = _message(json.load(error))
-            except ValueError:
-                message = str(error)
-            raise ReplyError(message) from error
+            with _send(url, key=self.key, body=body, timeout=None) as response:
+                if not response.is_success:
+                    raise ReplyError(_refusal_message(response))
+                yield from _chunks(response)
         except ValueError as error:
             raise ReplyError("the stream is not JSON") from error
-        except (OSError, HTTPException) as error:
+        except _HTTP_ERRORS as error:
             raise ReplyError(f"the server is gone ({error})") from error
-        raise ReplyError("the server closed the stream early")
 
 
 def is_healthy(url: str) -> bool:
     try:
-        with _OPENER.open(f"{url}/health", timeout=3600):  # twinkv answers when it has loaded
-            return True
-    except (OSError, HTTPException):
+        with _send(f"{url}/health", timeout=_HEALTH_SECONDS) as response:
+            return response.is_success
+    except _HTTP_ERRORS:
         return False
 
 
-def _signed(request: urllib.request.Request, key: str) -> urllib.request.Request:
+@contextmanager
+def _send(
+    url: str, *, timeout: float | None, key: str = "", body: dict[str, Any] | None = None
+) -> Iterator[httpx.Response]:
+    """A GET, or a POST of the body. Neither the key nor the body follows a redirect."""
+    method = "GET"
+    content = None
+    # A compressed stream would arrive in bursts.
+    headers = {"user-agent": "twinkv", "accept-encoding": "identity"}
     if key:
-        request.add_unredirected_header("authorization", f"Bearer {key}")
-    return request
+        headers["authorization"] = f"Bearer {key}"
+    if body is not None:
+        method = "POST"
+        content = json.dumps(body).encode()  # httpx's own encoding fails on a lone surrogate
+        headers["content-type"] = "application/json"
+    extensions = {"timeout": httpx.Timeout(timeout).as_dict()}
+    request = httpx.Request(method, url, headers=headers, content=content, extensions=extensions)
+
+    response = _HTTP.send(request, stream=True)
+    for _ in range(_MAX_REDIRECTS):
+        redirect = response.next_request
+        if redirect is None or redirect.method == "POST":
+            break
+        response.close()
+        redirect.headers.pop("authorization", None)
+        response = _HTTP.send(redirect, stream=True)
+    with closing(response):
+        yield response
 
 
-def _message(body: Any) -> str:
-    for key in ("error", "message"):
-        body = body.get(key, body) if isinstance(body, dict) else body
+def _chunks(response: httpx.Response) -> Iterator[dict[str, Any]]:
+    for line in _lines(response):
+        if line.startswith(b"data: [DONE]"):
+            return
+        if line.startswith(b"data: "):
+            chunk = json.loads(line.removeprefix(b"data: "))
+            if "error" in chunk:
+                raise ReplyError(_error_message(chunk))
+            yield chunk
+    raise ReplyError("the server closed the stream early")
+
+
+def _lines(response: httpx.Response) -> Iterator[bytes]:
+    """httpx's `iter_lines` also splits at U+2028 and its like, which a JSON string may hold."""
+    unfinished = b""
+    for data in response.iter_bytes():
+        *lines, unfinished = (unfinished + data).split(b"\n")
+        yield from lines
+    yield unfinished
+
+
+def _no_server(url: str, cause: str, any_server: bool) -> StartupError:
+    wanted = "server" if any_server else "twinkv server"
+    return StartupError(
+        f"no {wanted} answers at {url} ({cause}): start `twinkv serve`, or pass --url"
+    )
+
+
+def _refusal_message(response: httpx.Response) -> str:
+    try:
+        return _error_message(json.loads(response.read()))
+    except ValueError:
+        return f"HTTP Error {response.status_code}: {response.reason_phrase}"
+
+
+def _error_message(body: Any) -> str:
+    """Servers put the text in `error.message`, in `error` or in `message`."""
+    for name in ("error", "message"):
+        if isinstance(body, dict):
+            body = body.get(name, body)
     return str(body)

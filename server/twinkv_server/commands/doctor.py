@@ -6,75 +6,74 @@ import platform
 import shutil
 import sys
 from importlib.metadata import version
+from typing import Any
 
 import psutil
 
 from twinkv_common.errors import StartupError
-from twinkv_common.model.sizing import show_bytes, size_for
+from twinkv_common.model.sizing import show_bytes
 
 from ..disk import quota
+from ..flags.parsing import command
+from ..flags.serving import CAPACITY_FLAGS, MODEL_FLAGS
 from ..paths import cache_dir
 from ..runtime.backends import Backend, select_backend
-from ..runtime.startup import find_model
+from ..runtime.startup import choose_limits, find_model
 from ..settings import Settings
-from .terminal import printable
+from .output import printable
 
 
-def doctor(settings: Settings) -> None:
+@command(*MODEL_FLAGS, *CAPACITY_FLAGS)
+def doctor(**flags: Any) -> None:
+    """Say what this machine can run, and what it lacks.
+
+    With MODEL, a Hub id or a folder, also say whether that fits.
+    """
+    settings = Settings(**flags)
     logging.getLogger("twinkv").setLevel(logging.WARNING)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # a server may be running
+    _report_machine()
+    engines = ["jax", "mlx"] if settings.backend == "auto" else [settings.backend]
+    can_serve = [_report_engine(name, settings) for name in engines]
+    _report_cache()
+    sys.exit(0 if any(can_serve) else 1)
+
+
+def _report_machine() -> None:
     memory = psutil.virtual_memory()
-    _line("twinkv", f"{version('twinkv')}, Python {platform.python_version()}")
-    _line("system", f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores")
-    _line("memory", f"{show_bytes(memory.available)} free of {show_bytes(memory.total)}")
-    usable = [
-        _engine(name, settings) for name in ("jax", "mlx") if settings.backend in ("auto", name)
-    ]
-    root = cache_dir()
-    nearest = next(path for path in (root, *root.absolute().parents) if path.exists())
-    saved = sum(entry.size for entry in quota.scan(quota.states_folder(root)))
-    free = show_bytes(shutil.disk_usage(nearest).free)
-    _line("cache", f"{root} holds {show_bytes(saved)} of states; its disk has {free} free")
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        _line("", "it cannot be written: set TWINKV_CACHE_DIR")
-    sys.exit(0 if any(usable) else 1)
+    _say("twinkv", f"{version('twinkv')}, Python {platform.python_version()}")
+    _say("system", f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores")
+    _say("memory", f"{show_bytes(memory.available)} free of {show_bytes(memory.total)}")
 
 
-def _engine(name: str, settings: Settings) -> bool:
+def _report_engine(name: str, settings: Settings) -> bool:
+    """Returns whether the engine can serve."""
     try:
         backend = select_backend(name, cache_dir())
     except StartupError as error:
-        _line(name, str(error))
+        _say(name, str(error))
         return False
     device = backend.device
-    _line(name, f"{version(name)} on {device.name}, {show_bytes(device.free_bytes)} to use")
+    _say(name, f"{version(name)} on {device.name}, {show_bytes(device.free_bytes)} to use")
     if name == "jax" and device.kind == "cpu":
         if shutil.which("nvidia-smi"):
-            _line("", "there is an NVIDIA driver: for the GPU, pip install '.[cuda]'")
+            _say("", "there is an NVIDIA driver: for the GPU, pip install '.[cuda]'")
         if not os.environ.get("CXX") and not shutil.which("c++"):
-            _line("", "install GCC or Clang, which makes the CPU several times faster")
-    return _fits(backend, settings) if settings.model else True
+            _say("", "install GCC or Clang, which makes the CPU several times faster")
+    if not settings.model:
+        return True
+    return _report_model(backend, settings)
 
 
-def _fits(backend: Backend, settings: Settings) -> bool:
+def _report_model(backend: Backend, settings: Settings) -> bool:
+    """Returns whether the model fits."""
     try:
-        spec, dtype = (
-            find_model(settings, backend).spec,
-            settings.dtype,
-        )
-        limits = size_for(
-            spec,
-            backend.device,
-            settings.parallel,
-            dtype,
-            settings.ctx,
-            settings.cache_memory,
-            tp_size=settings.tensor_parallel,
-        )
+        spec = find_model(settings, backend).spec
+        limits = choose_limits(settings, backend, spec)
     except StartupError as error:
-        _line("", f"{settings.model} cannot be served: {error}")
+        _say("", f"{settings.model} cannot be served: {error}")
         return False
-    _line(
+    _say(
         "",
         f"{settings.model} fits: {show_bytes(spec.weight_bytes(limits.itemsize))} of weights in"
         f" {limits.dtype}, {show_bytes(limits.cache_bytes)} of cache, a context of {limits.ctx}",
@@ -82,5 +81,16 @@ def _fits(backend: Backend, settings: Settings) -> bool:
     return True
 
 
-def _line(label: str, text: str) -> None:
+def _report_cache() -> None:
+    root = cache_dir()
+    nearest = next(path for path in (root, *root.absolute().parents) if path.exists())
+    saved = show_bytes(sum(entry.size for entry in quota.scan(quota.states_folder(root))))
+    free = show_bytes(shutil.disk_usage(nearest).free)
+    _say("cache", f"{root} holds {saved} of states; its disk has {free} free")
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        _say("", "it cannot be written: set TWINKV_CACHE_DIR")
+
+
+def _say(label: str, text: str) -> None:
+    """Each line is printed at once, so that it is there even if loading an engine crashes."""
     print(f"{label:8}{printable(text)}")

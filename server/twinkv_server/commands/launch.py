@@ -3,16 +3,20 @@
 import json
 import os
 import shutil
-from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import click
+
 from twinkv_common.errors import StartupError
 
-from .client import Remote
+from ..flags import checks
+from ..flags.parsing import command
+from .client import SERVER_FLAGS, Remote
 
-_PATIENCE_MS = 3_600_000  # a cold prefill of a long context can take many minutes
+_TIMEOUT_MS = 3_600_000  # a cold prefill of a long context can take many minutes
+_PLACEHOLDER_KEY = "twinkv"  # agents want some key, even for a server that has none
 
 
 class Setup(NamedTuple):
@@ -20,15 +24,9 @@ class Setup(NamedTuple):
     environment: dict[str, str | None]  # None removes a variable
 
 
-def launch(flags: Namespace) -> None:
-    package, configure = AGENTS[flags.agent]
-    if not (program := shutil.which(flags.agent)):
-        raise StartupError(
-            f"{flags.agent} is not on PATH: install it with `npm install -g {package}`"
-        )
-    setup = configure(Remote.at(flags.url, flags.api_key))
-    environment = {k: v for k, v in {**os.environ, **setup.environment}.items() if v is not None}
-    os.execve(program, [flags.agent, *setup.arguments, *flags.arguments], environment)
+class Agent(NamedTuple):
+    npm_package: str
+    configure: Callable[[Remote], Setup]
 
 
 def _reply_limit(remote: Remote) -> int:
@@ -36,30 +34,36 @@ def _reply_limit(remote: Remote) -> int:
     return min(remote.ctx // 4, 32_000)
 
 
-def _claude(remote: Remote) -> Setup:
-    tiers = [f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("OPUS", "SONNET", "HAIKU")]
+def _configure_claude(remote: Remote) -> Setup:
     variables = {
         "ANTHROPIC_BASE_URL": remote.url,
-        "ANTHROPIC_AUTH_TOKEN": remote.key or "twinkv",
-        **dict.fromkeys(["ANTHROPIC_MODEL", "CLAUDE_CODE_SUBAGENT_MODEL", *tiers], remote.model),
-        **dict.fromkeys(
-            [f"CLAUDE_CODE_USE_{cloud}" for cloud in ("BEDROCK", "VERTEX", "FOUNDRY")], "0"
-        ),
+        "ANTHROPIC_AUTH_TOKEN": remote.key or _PLACEHOLDER_KEY,
+        "ANTHROPIC_MODEL": remote.model,
+        "CLAUDE_CODE_SUBAGENT_MODEL": remote.model,
+        "ANTHROPIC_DEFAULT_OPUS_MODEL": remote.model,
+        "ANTHROPIC_DEFAULT_SONNET_MODEL": remote.model,
+        "ANTHROPIC_DEFAULT_HAIKU_MODEL": remote.model,
+        "CLAUDE_CODE_USE_BEDROCK": "0",
+        "CLAUDE_CODE_USE_VERTEX": "0",
+        "CLAUDE_CODE_USE_FOUNDRY": "0",
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(remote.ctx),
         "CLAUDE_CODE_AUTO_COMPACT_WINDOW": str(remote.ctx),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(_reply_limit(remote)),
-        "API_TIMEOUT_MS": str(_PATIENCE_MS),
-        "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(_PATIENCE_MS),
+        "API_TIMEOUT_MS": str(_TIMEOUT_MS),
+        "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(_TIMEOUT_MS),
     }
-    # The `env` of the user's settings would win over the environment, but not over this flag.
-    # A real key stays out of it, since other users can read a command line.
-    public = {k: v for k, v in variables.items() if not (remote.key and k.endswith("AUTH_TOKEN"))}
+    # The `env` of the user's settings would win over the environment, but not over `--settings`.
+    # A real key stays out of that flag, since other users can read a command line.
+    public = dict(variables)
+    if remote.key:
+        del public["ANTHROPIC_AUTH_TOKEN"]
     return Setup(
-        ["--settings", json.dumps({"env": public})], {**variables, "ANTHROPIC_API_KEY": None}
+        arguments=["--settings", json.dumps({"env": public})],
+        environment={**variables, "ANTHROPIC_API_KEY": None},
     )
 
 
-def _codex(remote: Remote) -> Setup:
+def _configure_codex(remote: Remote) -> Setup:
     settings = {
         "model": remote.model,
         "model_provider": "twinkv",
@@ -71,14 +75,14 @@ def _codex(remote: Remote) -> Setup:
     }
     if remote.key:
         settings["model_providers.twinkv.env_key"] = "TWINKV_API_KEY"
-    pairs = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items())
-    return Setup(
-        [word for pair in pairs for word in ("-c", pair)], {"TWINKV_API_KEY": remote.key or None}
-    )
+    arguments = []
+    for name, value in settings.items():
+        arguments += ["-c", f"{name}={json.dumps(value, ensure_ascii=False)}"]
+    return Setup(arguments, environment={"TWINKV_API_KEY": remote.key or None})
 
 
-def _opencode(variable: str, remote: Remote) -> Setup:
-    """Kilo is built on OpenCode, and takes the same settings."""
+def _configure_opencode(variable: str, remote: Remote) -> Setup:
+    """Kilo is built on OpenCode, and takes the same settings in another variable."""
     model = {
         "name": remote.model,
         "limit": {"context": remote.ctx, "output": _reply_limit(remote)},
@@ -89,25 +93,48 @@ def _opencode(variable: str, remote: Remote) -> Setup:
         "name": "twinkv",
         "options": {
             "baseURL": f"{remote.url}/v1",
-            "apiKey": remote.key or "twinkv",
+            "apiKey": remote.key or _PLACEHOLDER_KEY,
             "timeout": False,
         },
         "models": {remote.model: model},
     }
-    name = f"twinkv/{remote.model}"
-    return Setup(
-        [],
-        {
-            variable: json.dumps(
-                {"provider": {"twinkv": provider}, "model": name, "small_model": name}
-            )
-        },
-    )
+    model_name = f"twinkv/{remote.model}"
+    config = {"provider": {"twinkv": provider}, "model": model_name, "small_model": model_name}
+    return Setup(arguments=[], environment={variable: json.dumps(config)})
 
 
-AGENTS: dict[str, tuple[str, Callable[[Remote], Setup]]] = {  # with its npm package
-    "claude": ("@anthropic-ai/claude-code", _claude),
-    "codex": ("@openai/codex", _codex),
-    "opencode": ("opencode-ai", partial(_opencode, "OPENCODE_CONFIG_CONTENT")),
-    "kilo": ("@kilocode/cli", partial(_opencode, "KILO_CONFIG_CONTENT")),
+AGENTS = {
+    "claude": Agent("@anthropic-ai/claude-code", _configure_claude),
+    "codex": Agent("@openai/codex", _configure_codex),
+    "opencode": Agent("opencode-ai", partial(_configure_opencode, "OPENCODE_CONFIG_CONTENT")),
+    "kilo": Agent("@kilocode/cli", partial(_configure_opencode, "KILO_CONFIG_CONTENT")),
 }
+
+
+def _agent_arguments(
+    context: click.Context, argument: click.Parameter, words: Sequence[str]
+) -> Sequence[str]:
+    """A `--` just after the agent's name is ours. Any later one is the agent's."""
+    if words and words[0] == "--":
+        words = words[1:]
+    if words and words[0].partition("=")[0] == "--url":
+        raise click.UsageError("--url goes before the agent's name", context)
+    return words
+
+
+@command(
+    *SERVER_FLAGS,
+    click.Argument(["agent"], type=checks.keyword(AGENTS), metavar="|".join(AGENTS)),
+    click.Argument(["arguments"], nargs=-1, callback=_agent_arguments),
+)
+def launch(url: str, api_key: str | None, agent: str, arguments: Sequence[str]) -> None:
+    """Start a coding agent against a running server. ARGUMENTS are passed to the agent."""
+    program = shutil.which(agent)
+    if not program:
+        raise StartupError(
+            f"{agent} is not on PATH: install it with `npm install -g {AGENTS[agent].npm_package}`"
+        )
+    setup = AGENTS[agent].configure(Remote.at(url, api_key))
+    merged = {**os.environ, **setup.environment}
+    environment = {name: value for name, value in merged.items() if value is not None}
+    os.execve(program, [agent, *setup.arguments, *arguments], environment)

@@ -1,4 +1,4 @@
-"""`twinkv serve`: HTTP in front of a service."""
+"""`twinkv serve`: HTTP in front of one service, or of a cluster's gateway."""
 
 import logging
 import os
@@ -8,8 +8,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
 from types import FrameType
+from typing import Any, NamedTuple
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -17,8 +19,10 @@ from starlette.types import ASGIApp
 from twinkv_common.errors import StartupError
 
 from ..cluster.launcher import cluster
+from ..flags.parsing import command
+from ..flags.serving import MODEL_HELP, SERVE_FLAGS
 from ..paths import cache_dir
-from ..runtime.backends import select_backend
+from ..runtime.backends import Backend, select_backend
 from ..runtime.service import Service
 from ..runtime.startup import choose_drafts, find_model, open_service
 from ..settings import Settings
@@ -28,60 +32,28 @@ from ..web.guard import Access, access_for, guarded, is_loopback
 log = logging.getLogger("twinkv")
 
 _DRAIN_SECONDS = 20  # which leaves time to save within the 30 that Kubernetes allows
+_OPEN_FILES = 8192
+_VARIABLES_HELP = "Each flag is also a variable: --cache-memory is TWINKV_CACHE_MEMORY."
 
 
-def serve(settings: Settings) -> None:
+class _Application(NamedTuple):
+    asgi: ASGIApp
+    abort_requests: Callable[[], None]  # those still running get their API's error
+
+
+@command(*SERVE_FLAGS, epilog=f"{MODEL_HELP}\n\n{_VARIABLES_HELP}")
+def serve(**flags: Any) -> None:
+    """Serve a model over HTTP."""
     began = time.monotonic()
-    clustered = settings.replicas or settings.ray_address
-    backend = None if clustered else select_backend(settings.backend, cache_dir())
-    if backend and backend.follow:
-        return backend.follow(lambda: choose_drafts(settings, find_model(settings, backend))[0])
-    with _listen(settings.host, settings.port) as listener, ExitStack() as stack:
-        access = access_for(settings, is_loopback(listener.getsockname()[0]))
-        app: ASGIApp
-        if backend:
-            stack.callback((service := open_service(settings, backend)).stop)
-            app, cut_off = create_app(service), service.stop
-        else:
-            app = gateway = stack.enter_context(cluster(settings))
-            cut_off = gateway.abort_requests
-        _run(guarded(app, access), listener, began, cut_off)
-    log.info("stopped")
-
-
-class _Draining(uvicorn.Server):
-    """At the deadline, or at a second signal, the requests still running get their API's error."""
-
-    cut_off: Callable[[], None]
-
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        wait, self.should_exit = 0 if self.should_exit else _DRAIN_SECONDS, True
-        if wait:
-            log.info("stopping: requests have %d s to finish; another Ctrl-C ends them now", wait)
-        timer = threading.Timer(wait, self.cut_off)
-        timer.daemon = True
-        timer.start()
-
-
-def _run(app: ASGIApp, listener: socket.socket, began: float, cut_off: Callable[[], None]) -> None:
-    # After each call to the device, its thread waits this long for one that is parsing.
-    sys.setswitchinterval(0.001)
-    with suppress(ValueError, OSError):  # macOS allows a process 256 files and sockets at first
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 8192), hard))
-    config = uvicorn.Config(
-        app,
-        log_level="warning",
-        timeout_keep_alive=75,
-        timeout_graceful_shutdown=_DRAIN_SECONDS + 2,
-        lifespan="off",
-    )
-    server = _Draining(config)
-    server.cut_off = cut_off
-    host, port = listener.getsockname()[:2]
-    address = f"[{host}]" if ":" in host else host
-    log.info("ready at http://%s:%d after %.1f s", address, port, time.monotonic() - began)
-    server.run([listener])
+    settings = Settings(**flags)
+    if settings.replicas or settings.ray_address:
+        _serve_until_stopped(settings, _on_cluster(settings), began)
+        return
+    backend = select_backend(settings.backend, cache_dir())
+    if backend.follow:  # another rank leads, and only that one listens
+        backend.follow(lambda: _weight_files(settings, backend))
+    else:
+        _serve_until_stopped(settings, _on_this_machine(settings, backend), began)
 
 
 @contextmanager
@@ -93,23 +65,104 @@ def in_background(service: Service, access: Access | None = None) -> Iterator[st
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+            yield _url_of(listener)
         finally:
             service.stop()
             server.should_exit = True
             thread.join()
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    """Taken before the model loads, so a busy port fails at once. Early clients wait."""
+def _weight_files(settings: Settings, backend: Backend) -> list[Path]:
+    weights, _ = choose_drafts(settings, find_model(settings, backend))
+    return weights
+
+
+@contextmanager
+def _on_this_machine(settings: Settings, backend: Backend) -> Iterator[_Application]:
+    service = open_service(settings, backend)
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        yield _Application(create_app(service), abort_requests=service.stop)
+    finally:
+        service.stop()
+
+
+@contextmanager
+def _on_cluster(settings: Settings) -> Iterator[_Application]:
+    with cluster(settings) as gateway:
+        yield _Application(gateway, abort_requests=gateway.abort_requests)
+
+
+def _serve_until_stopped(
+    settings: Settings, loading: AbstractContextManager[_Application], began: float
+) -> None:
+    """The port is taken before the model loads, so a busy one fails at once. Early clients wait."""
+    with _listen(settings.host, settings.port) as listener:
+        host, *_ = listener.getsockname()
+        access = access_for(settings, is_loopback(host))
+        with loading as application:
+            _tune_process()
+            server = _DrainingServer(guarded(application.asgi, access), application.abort_requests)
+            log.info("ready at %s after %.1f s", _url_of(listener), time.monotonic() - began)
+            server.run([listener])
+    log.info("stopped")
+
+
+class _DrainingServer(uvicorn.Server):
+    """Lets requests finish after a signal, until a deadline or a second signal.
+
+    It runs the event loop on the main thread, and aborts requests from a timer's thread.
+    """
+
+    def __init__(self, app: ASGIApp, abort_requests: Callable[[], None]) -> None:
+        config = uvicorn.Config(
+            app,
+            log_level="warning",
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=_DRAIN_SECONDS + 2,
+            lifespan="off",
+        )
+        super().__init__(config)
+        self._abort_requests = abort_requests
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        is_first_signal = not self.should_exit
+        self.should_exit = True
+        wait = 0
+        if is_first_signal:
+            wait = _DRAIN_SECONDS
+            log.info("stopping: requests have %d s to finish; another Ctrl-C ends them now", wait)
+        timer = threading.Timer(wait, self._abort_requests)
+        timer.daemon = True
+        timer.start()
+
+
+def _tune_process() -> None:
+    # After each call to the device, the device thread may wait this long for the interpreter's
+    # lock, while another thread parses.
+    sys.setswitchinterval(0.001)
+    with suppress(ValueError, OSError):  # macOS allows a process 256 files and sockets at first
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, _OPEN_FILES), hard))
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
+        cause = "unknown host"  # a failed look-up has a negative number
+        if error.errno and error.errno > 0:
+            cause = os.strerror(error.errno)
         raise StartupError(
             f"cannot listen on {host} port {port} ({cause}): choose another --port or --host"
         ) from error
     # Connections inherit this. Without it, each small write of a stream can wait 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def _url_of(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    if ":" in host:
+        host = f"[{host}]"
+    return f"http://{host}:{port}"

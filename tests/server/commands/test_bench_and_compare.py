@@ -1,14 +1,18 @@
 """`twinkv bench` and `twinkv compare`, as a user runs them. No test depends on a time."""
 
 import json
+import sys
 from xml.etree import ElementTree
 
 import pytest
 
 from tests.support.models import CACHE_DIR, HYBRID
 from tests.support.serving import scripted, serving
-from twinkv_server.commands.bench.report import Cell, Results, Row, chart, table
+from twinkv_server.commands.bench.chart import chart
+from twinkv_server.commands.bench.report import Cell, Results, Row, table
 from twinkv_server.commands.cli import main
+from twinkv_server.commands.compare.measure import Comparison, Fork, Reply, Turn
+from twinkv_server.commands.compare.views import page, text
 
 
 def test_every_work_at_a_url_and_one_that_cannot_run(tmp_path, capsys):
@@ -46,6 +50,50 @@ def test_a_lead_above_one_is_always_good_and_names_stay_text():
     assert "<b>|\ufffd" in "".join(ElementTree.fromstring(chart(results)).itertext())
 
 
+def test_the_table_is_markdown_whatever_the_terminal(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "10")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    rows = {"decode": Row("tokens/s", {"[b]:smile:": Cell([2.0], [5e8])})}
+    results = Results("m", "", 1e9, 1, {"[b]:smile:": "", "peer": "it is away"}, rows)
+    assert table(results).splitlines()[1:] == [
+        "",
+        "| Work              | [b]:smile: | peer    | lead over peer |",
+        "| ----------------- | ---------- | ------- | -------------- |",
+        "| decode (tokens/s) | 2 [50%]    | not run |                |",
+        "",
+        "peer was not run: it is away.",
+    ]
+
+
+def comparison_of(*words):
+    """Both sides reply with these tokens, and the second is taken for the fork."""
+    tokens = [{"bytes": list(word.encode())} for word in words]
+    cache = {"match": "miss", "cached": 0, "prefilled": 5, "hidden": 0}
+    reply = Reply("", tokens, cache, first_token_seconds=1, tokens_per_second=2)
+    fork = Fork(1, ["<i>", ""], [0.5, None])
+    turn = Turn("<p>\x1b", [reply, reply], same_history=True, same_decisions=True, fork=fork)
+    side = {"backend": "jax", "device": "cpu", "model": "<m>", "dtype": "float32", "bits": None}
+    side |= {"weight_bytes": 0, "peak_bytes": 0}
+    return Comparison.of([side, side], [turn])
+
+
+def test_replies_wrap_only_in_a_terminal_and_stay_text(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    long = "[bold]:smile: " * 20 + "x" * 70
+    comparison = comparison_of(long, "\x1b")
+    assert f"{long}\ufffd | {long}\ufffd" in text(comparison).splitlines()
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    wrapped = [line for line in text(comparison).splitlines() if " |" in line]
+    assert max(map(len, wrapped)) <= 60
+    assert "".join(wrapped).count("xx") == 70
+
+
+def test_the_page_escapes_every_text_and_marks_the_fork():
+    html = page(comparison_of("<a>", "<i>", "&"))
+    assert html.count("<td>&lt;a&gt;<mark>&lt;i&gt;</mark>&amp;</td>") == 2
+    assert "<h2>&lt;p&gt;" in html and "<m>" not in html and "<i>" not in html
+
+
 def compare(capsys, folder, *arguments):
     main(["compare", *map(str, arguments), "--html", str(folder / "page.html")])
     return capsys.readouterr().out, (folder / "page.html").read_text()
@@ -55,22 +103,22 @@ def compare(capsys, folder, *arguments):
 def test_the_engines_agree_on_the_hybrid(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("TWINKV_CACHE_DIR", str(CACHE_DIR))
     (tmp_path / "turns").write_text("Hello.\nThank you.\n\n<script>alert(1)</script>\n")
-    out, page = compare(capsys, tmp_path, HYBRID, "--prompts", tmp_path / "turns", "--json")
+    out, html = compare(capsys, tmp_path, HYBRID, "--prompts", tmp_path / "turns", "--json")
     result = json.loads(out)
     assert [side["backend"] for side in result["sides"]] == ["jax", "mlx"]
     assert result["same_replies"] and result["same_decisions"]
     assert 0 < result["largest_error"] < 1e-3
     assert result["turns"][1]["replies"][0]["cache"]["match"] == "visible-prefix"
-    assert "<script>" not in page and "&lt;script&gt;" in page and "http" not in page
+    assert "<script>" not in html and "&lt;script&gt;" in html and "http" not in html
 
 
 def test_two_urls_that_differ(tmp_path, capsys):
     other = ["--history", "exact", "--chat-template", tmp_path / "bare.jinja"]
     other[-1].write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
     with serving(HYBRID, "--backend", "mlx") as a, serving(HYBRID, "--backend", "mlx", *other) as b:
-        out, page = compare(capsys, tmp_path, "--url", a.url, "--url", b.url, "--tokens", 6)
+        out, html = compare(capsys, tmp_path, "--url", a.url, "--url", b.url, "--tokens", 6)
     assert "The replies differ. The cache decisions differ." in out
-    assert "(margin " in out and "<mark>" in page
+    assert "(margin " in out and "<mark>" in html
 
 
 @pytest.mark.parametrize(

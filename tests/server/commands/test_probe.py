@@ -9,17 +9,16 @@ import pytest
 from tests.support.models import BACKENDS, CACHE_DIR, HYBRID
 from tests.support.serving import COMMAND
 from twinkv_common.history.planner import Planner
-from twinkv_server.commands.cli import parse
-from twinkv_server.commands.probe.matrix import Probe, table
+from twinkv_server.commands.probe.matrix import Cell, Probe, Result, table
 from twinkv_server.runtime.backends import select_backend
+from twinkv_server.settings import Settings
 
 
-def probe(backend, speculate, branches, wrap=lambda engine: engine, *more):
+def probe(backend, speculate, branches, wrap=lambda engine: engine, texts=None, **settings):
     chosen = select_backend(backend, CACHE_DIR)
-    flags = parse(
-        ["probe", str(HYBRID), "--speculate", speculate, "--branches", str(branches), *more]
-    )
-    return Probe(flags, replace(chosen, load=lambda *given: wrap(chosen.load(*given)))).run()
+    wrapped = replace(chosen, load=lambda *given: wrap(chosen.load(*given)))
+    settings = Settings(model=str(HYBRID), backend=backend, speculate=speculate, **settings)
+    return Probe(settings, wrapped, branches=branches, texts=texts).run()
 
 
 def faults(result):
@@ -61,6 +60,18 @@ class KeepsRejectedDrafts(Wrapper):
             self.engine._sequences[self.sequences[lane]].length -= (
                 len(self.rows[lane].tokens) - count
             )
+
+
+def test_the_table_keeps_long_lines_whole_and_text_as_it_is():
+    fault = "[red]:smile: " * 40 + "end"
+    cells = [Cell("control", {"M1": "5/5", "tokens": 9}), Cell("A1", {}, [f"\x1b{fault}"])]
+    assert table(Result("failed", cells, {"ctx": 64})).splitlines() == [
+        "ctx 64",
+        "control    ok    M1 5/5; tokens 9",
+        "A1         FAIL",
+        f"                 \ufffd{fault}",
+        "verdict: failed",
+    ]
 
 
 def test_the_short_form_passes():
@@ -106,9 +117,7 @@ def test_a_wrong_state_fails_it(broken, caught):
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_it_passes_on_two_ranks(backend):
-    result = probe(
-        backend, "mtp", 2, lambda engine: engine, "--backend", backend, "--tensor-parallel", "2"
-    )
+    result = probe(backend, "mtp", 2, tensor_parallel=2)
     assert result.verdict == "passed", table(result)
 
 
@@ -124,7 +133,4 @@ def test_a_shift_that_is_silently_off_fails_it(monkeypatch):
 def test_a_model_that_fails_the_control_is_inconclusive(tmp_path):
     texts = json.loads((HYBRID / "probe.json").read_text()) | {"question": "Hello."}
     (tmp_path / "texts.json").write_text(json.dumps(texts))
-    assert (
-        probe("mlx", "ngram", 1, Wrapper, "--texts", str(tmp_path / "texts.json")).verdict
-        == "inconclusive"
-    )
+    assert probe("mlx", "ngram", 1, texts=tmp_path / "texts.json").verdict == "inconclusive"

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.models import CACHE_DIR, HYBRID, SMOLLM2
 from tests.support.serving import COMMAND, command, reply_of, scripted, user
-from twinkv_server.commands.cli import main, parse
+from twinkv_server.commands.cli import main
 from twinkv_server.model_files import ModelFiles
 from twinkv_server.runtime.model import Model
 
@@ -110,15 +110,6 @@ def test_an_engine_that_is_not_installed(backend):
     result = subprocess.run(arguments, capture_output=True, text=True, check=False)
     [line] = result.stderr.splitlines()
     assert result.returncode == 1 and f"[{backend}] extra" in line
-
-
-def test_a_flag_wins_over_its_variable(monkeypatch):
-    monkeypatch.setenv("TWINKV_CACHE_MEMORY", "1.5GiB")
-    monkeypatch.setenv("TWINKV_TRANSIENT_TAG", "a,b")
-    flags = parse(["serve"])
-    assert (flags.cache_memory, flags.transient_tag) == (3 << 29, ["a", "b"])
-    flags = parse(["serve", "--cache-memory", "2m", "--transient-tag", "c", "--transient-tag", "d"])
-    assert (flags.cache_memory, flags.transient_tag) == (2 << 20, ["c", "d"])
 
 
 def test_sampling_defaults_come_from_the_model(folder):

@@ -1,13 +1,14 @@
-"""A run's figures, as a Markdown table and as a chart."""
+"""A run's figures, and their Markdown table. The fields' names are the keys of `bench.json`."""
 
 from dataclasses import dataclass, field
-from html import escape
 from statistics import median
 
-from ..terminal import printable
-from .works import SPEED
+from rich import box
+from rich.rule import Rule
+from rich.table import Table
 
-_COLOURS = ("#2166ac", "#d6604d", "#4d9221", "#8073ac", "#e08214", "#777777")
+from ..output import add_row, printable, render
+from .works import SPEED
 
 
 @dataclass
@@ -22,6 +23,13 @@ class Row:
     unit: str
     cells: dict[str, Cell] = field(default_factory=dict)  # by contestant
 
+    @property
+    def more_is_better(self) -> bool:
+        return self.unit == SPEED
+
+    def cell(self, contestant: str) -> Cell:
+        return self.cells.get(contestant, Cell())
+
 
 @dataclass
 class Results:
@@ -35,83 +43,83 @@ class Results:
 
 def table(results: Results) -> str:
     first, *others = results.contestants
-    lines = [["Work", *results.contestants, *(f"lead over {name}" for name in others)]]
-    notes = [f"{name} was not run: {why}." for name, why in results.contestants.items() if why]
+    header = ["Work", *results.contestants, *(f"lead over {name}" for name in others)]
+    grid = Table(box=box.MARKDOWN, show_header=False)
+    add_row(grid, *map(_markdown_cell, header))
+    grid.add_row(*(Rule(characters="-") for _ in header))
     for title, row in results.rows.items():
-        line = [f"{title} ({row.unit})" if row.unit else title]
-        for name, absent in results.contestants.items():
-            cell = row.cells.get(name, Cell())
-            line.append(
-                "not run" if absent else _spread(cell.values) or "failed" * bool(cell.failure)
-            )
-            if cell.bytes_per_second:
-                line[-1] += f" [{median(cell.bytes_per_second) / results.bandwidth:.0%}]"
-            if cell.failure:
-                notes.append(f"{name}, {title}: {cell.failure}")
-        lines.append(line + [_spread(_leads(row, first, name)) for name in others])
-    lines = [[_plain(text).replace("|", "\\|") for text in line] for line in lines]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    heading = (
-        f"{results.model} on {results.machine}. Median (range) of {results.rounds} rounds,"
-        f" [share of the measured memory bandwidth, {results.bandwidth / 1e9:.1f} GB/s]."
-        + f" A lead above 1 favours {first}."
-        * bool(others)
-    )
-    body = ("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
-    return "\n".join([_plain(heading), "", *body, *(f"\n{_plain(note)}" for note in notes)])
+        cells = [f"{title} ({row.unit})" if row.unit else title]
+        cells += [_figure(results, row, name) for name in results.contestants]
+        cells += [_median_and_range(_leads(row, first, name)) for name in others]
+        add_row(grid, *map(_markdown_cell, cells))
+    paragraphs = [one_line(_heading(results)), render(grid), *map(one_line, _notes(results))]
+    return "\n\n".join(paragraphs)
 
 
-def chart(results: Results) -> str:
-    """SVG. Each work has a scale of its own, and a whisker shows the range."""
-    parts, y = [_text(10, 22, f"{results.model}: {results.machine}", bold=True)], 34
-    for title, row in results.rows.items():
-        if not (longest := max((v for c in row.cells.values() for v in c.values), default=0)):
-            continue
-        better = "more" if row.unit == SPEED else "less"
-        parts.append(_text(10, y := y + 22, f"{title} ({row.unit}; {better} is better)", bold=True))
-        for number, (name, absent) in enumerate(results.contestants.items()):
-            values, y = row.cells.get(name, Cell()).values, y + 17
-            parts.append(_text(20, y, name if len(name) < 38 else f"{name[:36]}…"))
-            if not values:
-                parts.append(_text(270, y, "not run" if absent else "no figure"))
-                continue
-            low, middle, high = (380 * f(values) / longest for f in (min, median, max))
-            parts += [
-                f'<rect x="270" y="{y - 11}" width="{middle:.0f}" height="13"'
-                f' fill="{_COLOURS[number % len(_COLOURS)]}"/>',
-                f'<path d="M{270 + low:.0f} {y - 4}H{270 + high:.0f}" stroke="black"/>',
-                _text(276 + round(high), y, _number(median(values))),
-            ]
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{y + 16}" font-size="12"'
-        f' font-family="sans-serif"><rect width="100%" height="100%" fill="white"/>\n'
-        + "\n".join(parts)
-        + "\n</svg>"
-    )
+def show_number(value: float) -> str:
+    if value >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.3g}"
 
 
-def _leads(row: Row, first: str, other: str) -> list[float]:
-    """Round by round, since the machine's speed drifts."""
-    ours, theirs = (row.cells.get(name, Cell()).values for name in (first, other))
-    pairs = zip(ours, theirs, strict=False)
-    return [a / b if row.unit == SPEED else b / a for a, b in pairs if a and b]
-
-
-def _spread(values: list[float]) -> str:
-    if len(values) < 2:
-        return "".join(map(_number, values))
-    return f"{_number(median(values))} ({_number(min(values))}-{_number(max(values))})"
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def _plain(text: str) -> str:
+def one_line(text: str) -> str:
     return " ".join(printable(text).split())
 
 
-def _text(x: int, y: int, content: str, bold: bool = False) -> str:
-    weight = ' font-weight="bold"' * bold
-    return f'<text x="{x}" y="{y}"{weight}>{escape(_plain(content))}</text>'
+def _markdown_cell(text: str) -> str:
+    return one_line(text).replace("|", "\\|")
+
+
+def _heading(results: Results) -> str:
+    first, *others = results.contestants
+    heading = (
+        f"{results.model} on {results.machine}. Median (range) of {results.rounds} rounds,"
+        f" [share of the measured memory bandwidth, {results.bandwidth / 1e9:.1f} GB/s]."
+    )
+    if others:
+        heading += f" A lead above 1 favours {first}."
+    return heading
+
+
+def _figure(results: Results, row: Row, contestant: str) -> str:
+    cell = row.cell(contestant)
+    if results.contestants[contestant]:
+        return "not run"
+    if cell.failure and not cell.values:
+        return "failed"
+    text = _median_and_range(cell.values)
+    if cell.bytes_per_second:
+        text += f" [{median(cell.bytes_per_second) / results.bandwidth:.0%}]"
+    return text
+
+
+def _notes(results: Results) -> list[str]:
+    notes = [f"{name} was not run: {why}." for name, why in results.contestants.items() if why]
+    for title, row in results.rows.items():
+        for name in results.contestants:
+            failure = row.cell(name).failure
+            if failure:
+                notes.append(f"{name}, {title}: {failure}")
+    return notes
+
+
+def _leads(row: Row, first: str, other: str) -> list[float]:
+    """Ratios are taken round by round, since the machine's speed drifts."""
+    leads = []
+    for ours, theirs in zip(row.cell(first).values, row.cell(other).values, strict=False):
+        if not ours or not theirs:
+            continue
+        if row.more_is_better:
+            leads.append(ours / theirs)
+        else:
+            leads.append(theirs / ours)
+    return leads
+
+
+def _median_and_range(values: list[float]) -> str:
+    if not values:
+        return ""
+    text = show_number(median(values))
+    if len(values) > 1:
+        text += f" ({show_number(min(values))}-{show_number(max(values))})"
+    return text

@@ -12,32 +12,38 @@ _NAMES = ("count", "index", "total", "path", "line", "state", "value", "limit", 
 
 def filler(tokens: int, seed: int, count: Callable[[str], int]) -> str:
     """Code-like text of at least that many tokens, and less than one line more."""
-    rng, lines, total = random.Random(seed), [], 0
+    rng = random.Random(seed)
+    lines = []
+    total = 0
     while total < tokens:
-        lines.append("{} = get_{}({}, {})\n".format(*rng.choices(_NAMES, k=4)))
-        total += count(lines[-1])
+        line = "{} = get_{}({}, {})\n".format(*rng.choices(_NAMES, k=4))
+        lines.append(line)
+        total += count(line)
     return "".join(lines)
 
 
 @dataclass
 class Trace:
-    count: Callable[[str], int]
+    """One conversation, which grows as its turns are taken. One thread uses it."""
+
+    count: Callable[[str], int]  # a text's tokens
     tasks: int = 3
-    reads: int = 3
-    opening: str = ""
+    reads: int = 3  # in each task
+    opening: str = ""  # the first words of the system prompt
     messages: list[Message] = field(default_factory=list)
 
     def turns(self) -> Iterator[str]:
         """Sets `messages` to each request in turn, and names it. Append the reply in between."""
-        self.messages = [{"role": "system", "content": self.opening + filler(1000, 0, self.count)}]
-        current: Message = {}
+        system = self.opening + filler(1000, seed=0, count=self.count)
+        self.messages = [{"role": "system", "content": system}]
         for task in range(self.tasks):
-            if current:
-                current["content"] = current["content"].removesuffix(REMINDER)
-            current = {"role": "user", "content": f"Fix bug {task + 1}.{REMINDER}"}
-            self.messages.append(current)
+            order = f"Fix bug {task + 1}."
+            message = {"role": "user", "content": order + REMINDER}
+            self.messages.append(message)
             yield "lost reminder" if task else "first"
             for read in range(self.reads):
-                content = filler(400, 1 + task * self.reads + read, self.count)
+                content = filler(400, seed=1 + task * self.reads + read, count=self.count)
                 self.messages.append({"role": "user", "content": content})
                 yield "file read"
+            if task + 1 < self.tasks:
+                message["content"] = order  # only the current task has the reminder

@@ -4,65 +4,64 @@ import json
 import secrets
 import sys
 import tempfile
-from argparse import Namespace
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from twinkv_common.errors import StartupError
 
+from ...flags.parsing import command
 from ...model_files import SMALL_MODEL, ModelFiles, read_text, writing
 from ..child import SERVE, Child
 from ..client import Remote, ReplyError
-from .measure import converse
-from .views import Comparison, page, text
+from .measure import Comparison, converse
+from .options import COMPARE_FLAGS, CompareOptions
+from .views import page, text
+
+Conversations = list[list[str]]  # the user's turns in each
 
 _CONVERSATIONS = [
     ["Write a Python function that reverses a string.", "Now give it a docstring."],
     ["What does `git rebase` do?", "And `git merge`?"],
 ]
+_TAG_LENGTH = len("(Run 000000.)")
 
 
-def compare(flags: Namespace) -> None:
-    conversations = _read(flags.prompts) if flags.prompts else _CONVERSATIONS
-    if flags.url and (len(flags.url) != 2 or flags.model or flags.quantize or flags.dtype):
+@command(*COMPARE_FLAGS, epilog="MODEL is a Hub id or a folder (default: SmolLM2).")
+def compare(**flags: Any) -> None:
+    """Run the same prompts on both engines."""
+    options = CompareOptions(**flags)
+    conversations = _CONVERSATIONS
+    if options.prompts:
+        conversations = _read_conversations(options.prompts)
+    has_model_settings = options.model or options.quantize or options.dtype
+    if options.url and (len(options.url) != 2 or has_model_settings):
         raise StartupError("give --url twice, and no model settings; or give no --url")
-    with writing(flags.html):
-        tempfile.TemporaryFile(dir=flags.html.parent).close()  # so that a bad path fails at once
+    with writing(options.html):
+        tempfile.TemporaryFile(dir=options.html.parent).close()  # so that a bad path fails at once
+
     with ExitStack() as stack:
-        urls = flags.url or [_start(flags, backend, stack) for backend in ("jax", "mlx")]
-        sides = [Remote.at(url, flags.api_key) for url in urls]
-        if flags.url:  # what either has cached from earlier runs must not count
-            tag = f"(Run {secrets.randbelow(10**6):06}.) "
-            conversations = [[tag + first, *rest] for first, *rest in conversations]
-        try:
-            converse(sides, [f"{conversations[0][0][:13]} Hello."], 1)
-            turns = [t for prompts in conversations for t in converse(sides, prompts, flags.tokens)]
-        except ReplyError as error:
-            raise StartupError(f"a request failed: {error}") from error
-        facts = [{"model": side.model, **Remote.at(side.url, side.key).facts} for side in sides]
-    comparison = Comparison.of(facts, turns)
-    print(json.dumps(asdict(comparison), indent=1) if flags.json else text(comparison))
-    with writing(flags.html):
-        flags.html.write_text(page(comparison), "utf-8")
-    print(f"wrote {flags.html}", file=sys.stderr)
+        if options.url:
+            urls = list(options.url)
+            conversations = _tagged(conversations)
+        else:
+            urls = [_start(backend, options, stack) for backend in ("jax", "mlx")]
+        sides = [Remote.at(url, options.api_key) for url in urls]
+        comparison = _run(sides, conversations, max_tokens=options.tokens)
+
+    if options.json:
+        print(json.dumps(asdict(comparison), indent=1))
+    else:
+        print(text(comparison))
+    with writing(options.html):
+        options.html.write_text(page(comparison), "utf-8")
+    print(f"wrote {options.html}", file=sys.stderr)
 
 
-def _start(flags: Namespace, backend: str, stack: ExitStack) -> str:
-    files = ModelFiles.find(flags.model or SMALL_MODEL)
-    print(f"starting {backend}", file=sys.stderr)
-    command = [*SERVE, files.source, "--backend", backend, "--dtype", flags.dtype or "auto"]
-    command += ["--ctx", str(min(flags.ctx, files.spec.max_positions)), "--parallel", "1"]
-    command += ["--disk-cache", "off"]  # or one side would resume the other's states
-    command += ["--speculate", "off", *(["--quantize", flags.quantize] if flags.quantize else [])]
-    child = Child(command)
-    stack.callback(child.stop)
-    return child.url
-
-
-def _read(path: Path) -> list[list[str]]:
+def _read_conversations(path: Path) -> Conversations:
     """A line is a user's turn, and a blank line starts another conversation."""
-    conversations: list[list[str]] = [[]]
+    conversations: Conversations = [[]]
     for line in read_text(path).splitlines():
         if line.strip():
             conversations[-1].append(line.strip())
@@ -70,4 +69,40 @@ def _read(path: Path) -> list[list[str]]:
             conversations.append([])
     if not any(conversations):
         raise StartupError(f"{path} has no prompt: write one on each line")
-    return list(filter(None, conversations))
+    return [prompts for prompts in conversations if prompts]
+
+
+def _tagged(conversations: Conversations) -> Conversations:
+    """New first words, so that what a running server has cached from earlier runs is no help."""
+    tag = f"(Run {secrets.randbelow(10**6):06}.)"
+    return [[f"{tag} {first}", *rest] for first, *rest in conversations]
+
+
+def _start(backend: str, options: CompareOptions, stack: ExitStack) -> str:
+    """Returns the server's URL."""
+    files = ModelFiles.find(options.model or SMALL_MODEL)
+    print(f"starting {backend}", file=sys.stderr)
+    arguments = [files.source, "--backend", backend, "--dtype", options.dtype or "auto"]
+    arguments += ["--ctx", str(min(options.ctx, files.spec.max_positions)), "--parallel", "1"]
+    arguments += ["--speculate", "off"]
+    arguments += ["--disk-cache", "off"]  # or one side would resume the other's states
+    if options.quantize:
+        arguments += ["--quantize", options.quantize]
+    child = Child([*SERVE, *arguments])
+    stack.callback(child.stop)
+    return child.url
+
+
+def _run(sides: list[Remote], conversations: Conversations, max_tokens: int) -> Comparison:
+    # The warm-up starts as the first prompt does, so both sides have the same prefix cached.
+    warm_up = f"{conversations[0][0][:_TAG_LENGTH]} Hello."
+    turns = []
+    try:
+        converse(sides, [warm_up], max_tokens=1)
+        for prompts in conversations:
+            turns += converse(sides, prompts, max_tokens)
+    except ReplyError as error:
+        raise StartupError(f"a request failed: {error}") from error
+    # The facts are read again, since they hold the peak memory.
+    facts = [{"model": side.model, **Remote.at(side.url, side.key).facts} for side in sides]
+    return Comparison.of(facts, turns)

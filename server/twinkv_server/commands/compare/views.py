@@ -1,140 +1,150 @@
 """A comparison, for the terminal and as one page that needs nothing else."""
 
 import shutil
-import textwrap
-from dataclasses import dataclass
-from html import escape
-from itertools import zip_longest
-from statistics import median
-from typing import Any
+import sys
+from typing import Any, NamedTuple
+
+import jinja2
+from rich import box
+from rich.cells import cell_len
+from rich.table import Column, Table
 
 from twinkv_common.model.sizing import show_bytes
 
-from ..terminal import printable
-from .measure import Reply, Turn
+from ..output import add_row, printable, render
+from .measure import Comparison, Fork, Reply, Token, Turn
 
-_STYLE = """
-:root { color-scheme: light dark } body { font: 15px system-ui; max-width: 70em; margin: 2em auto }
-table { width: 100%; table-layout: fixed; border-collapse: collapse } h2 { font-size: 1.05em }
-td, th { border: 1px solid #8886; padding: .5em; vertical-align: top; text-align: left;
-  white-space: pre-wrap; overflow-wrap: anywhere } mark { background: #fd6 }
-"""
+_DIVIDER = " | "
+_NARROWEST_COLUMN = 20
 
 
-@dataclass
-class Comparison:
-    sides: list[dict[str, Any]]
-    same_replies: bool
-    same_decisions: bool
-    largest_error: float | None
-    turns: list[Turn]
-
-    @staticmethod
-    def of(sides: list[dict[str, Any]], turns: list[Turn]) -> "Comparison":
-        for number, side in enumerate(sides):
-            replies = [turn.replies[number] for turn in turns]
-            side["first_token_seconds"] = median(reply.first_token_seconds for reply in replies)
-            speeds = [reply.tokens_per_second for reply in replies if reply.tokens_per_second]
-            side["tokens_per_second"] = median(speeds or [0])
-        return Comparison(
-            sides,
-            not any(turn.fork for turn in turns),
-            all(turn.same_decisions for turn in turns),
-            max((t.largest_error for t in turns if t.largest_error is not None), default=None),
-            turns,
-        )
+class _SplitReply(NamedTuple):
+    before: str
+    at: str
+    after: str
 
 
 def text(comparison: Comparison) -> str:
-    width = max((shutil.get_terminal_size().columns - 3) // 2, 20)
-
-    def beside(*columns: str) -> list[str]:
-        wrapped = (
-            [
-                part
-                for line in printable(c).splitlines()
-                for part in textwrap.wrap(line, width) or [""]
-            ]
-            for c in columns
-        )
-        return [f"{a:{width}} | {b}" for a, b in zip_longest(*wrapped, fillvalue="")]
-
-    lines = beside(*map(_about, comparison.sides))
+    width = _column_width(comparison)
+    lines = [_side_by_side([_describe_side(side) for side in comparison.sides], width)]
     for turn in comparison.turns:
         lines += ["", printable(f"> {turn.prompt}")]
-        lines += beside(*(_whole(reply) for reply in turn.replies))
-        lines += [*beside(*(f"[{_cache(reply)}]" for reply in turn.replies)), _finding(turn)]
+        lines += [_side_by_side(columns, width) for columns in _rows(turn)]
+        lines.append(_finding(turn))
     return "\n".join([*lines, "", _verdict(comparison)])
 
 
 def page(comparison: Comparison) -> str:
-    def row(cells: Any) -> str:
-        return f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, package_path="."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(
+        describe_cache=_describe_cache,
+        describe_side=_describe_side,
+        finding=_finding,
+        split_at=_split_at,
+        verdict=_verdict,
+    )
+    return environment.get_template("page.html.jinja").render(comparison=comparison)
 
-    def marked(reply: Reply, turn: Turn) -> str:
-        at = turn.fork.position if turn.fork else len(reply.tokens)
-        before, there, after = (
-            escape(_spell(reply.tokens[a:b])) for a, b in ((0, at), (at, at + 1), (at + 1, None))
-        )
-        return f"{before}<mark>{there}</mark>{after}" if there else before
 
-    parts = [
-        '<!doctype html><html lang="en"><meta charset="utf-8"><title>twinkv compare</title>',
-        f"<style>{_STYLE}</style><h1>twinkv compare</h1><p>{escape(_verdict(comparison))}</p>",
-        f"<table>{row(escape(_about(side)) for side in comparison.sides)}</table>",
-    ]
+def _column_width(comparison: Comparison) -> int:
+    """Half of a terminal. In a pipe, it is the longest line, so that nothing wraps."""
+    if sys.stdout.isatty():
+        half = (shutil.get_terminal_size().columns - len(_DIVIDER)) // 2
+        return max(half, _NARROWEST_COLUMN)
+    columns = [_describe_side(side) for side in comparison.sides]
     for turn in comparison.turns:
-        parts += [
-            f"<h2>{escape(turn.prompt)}</h2><table>{row(marked(r, turn) for r in turn.replies)}",
-            f"{row(escape(_cache(r)) for r in turn.replies)}</table>",
-            f"<p>{escape(_finding(turn))}</p>",
-        ]
-    return "\n".join([*parts, "</html>\n"])
+        columns += [column for row in _rows(turn) for column in row]
+    return max(cell_len(line) for column in columns for line in printable(column).split("\n"))
 
 
-def _spell(tokens: list[dict[str, Any]]) -> str:
+def _side_by_side(columns: list[str], width: int) -> str:
+    table = Table(
+        *(Column(width=width, overflow="fold") for _ in columns),
+        box=box.ASCII,
+        show_header=False,
+        show_edge=False,
+        pad_edge=False,
+    )
+    add_row(table, *columns)
+    return render(table)
+
+
+def _rows(turn: Turn) -> list[list[str]]:
+    """The replies, and under them what was cached."""
+    # The reasoning is included, since the sides may part in it.
+    replies = [_spell(reply.tokens).expandtabs().removesuffix("\n") for reply in turn.replies]
+    return [replies, [f"[{_describe_cache(reply)}]" for reply in turn.replies]]
+
+
+def _split_at(reply: Reply, fork: Fork | None) -> _SplitReply:
+    position = fork.position if fork else len(reply.tokens)
+    return _SplitReply(
+        before=_spell(reply.tokens[:position]),
+        at=_spell(reply.tokens[position : position + 1]),
+        after=_spell(reply.tokens[position + 1 :]),
+    )
+
+
+def _spell(tokens: list[Token]) -> str:
     return b"".join(bytes(token["bytes"]) for token in tokens).decode(errors="replace")
 
 
-def _whole(reply: Reply) -> str:
-    """Thoughts included, since the sides may part in one."""
-    return _spell(reply.tokens)
-
-
-def _about(side: dict[str, Any]) -> str:
-    packed = f", {side['bits']}-bit" if side["bits"] else ""
+def _describe_side(side: dict[str, Any]) -> str:
+    precision = side["dtype"]
+    if side["bits"]:
+        precision += f", {side['bits']}-bit"
     return (
-        f"{side['backend']} on {side['device']}\n{side['model']}, {side['dtype']}{packed}\n"
+        f"{side['backend']} on {side['device']}\n"
+        f"{side['model']}, {precision}\n"
         f"first token {side['first_token_seconds']:.2f} s,"
         f" {side['tokens_per_second']:.1f} tokens/s\n"
         f"weights {show_bytes(side['weight_bytes'])}, peak {show_bytes(side['peak_bytes'])}"
     )
 
 
-def _cache(reply: Reply) -> str:
+def _describe_cache(reply: Reply) -> str:
     return "{match}: cached {cached}, prefilled {prefilled}, hidden {hidden}".format(**reply.cache)
 
 
-def _error(value: float | None) -> str:
-    return "No logits could be compared." if value is None else f"Largest logit error {value:.2g}."
+def _describe_error(error: float | None) -> str:
+    if error is None:
+        return "No logits could be compared."
+    return f"Largest logit error {error:.2g}."
+
+
+def _describe_fork(fork: Fork) -> str:
+    choices = []
+    for token, margin in zip(fork.tokens, fork.margins, strict=True):
+        if margin is None:
+            choices.append("the end")
+        else:
+            choices.append(f"{token!r} (margin {margin:.2g})")
+    return f"Token {fork.position + 1} is {' against '.join(choices)}."
 
 
 def _finding(turn: Turn) -> str:
-    decisions = "" if turn.same_decisions else " The cache decisions differ."
     if not turn.same_history:
-        return f"An earlier reply differed, so the logits are not compared.{decisions}"
-    if not (fork := turn.fork):
-        return f"Same tokens. {_error(turn.largest_error)}{decisions}"
-    a, b = (
-        "the end" if margin is None else f"{token!r} (margin {margin:.2g})"
-        for token, margin in zip(fork.tokens, fork.margins, strict=True)
-    )
-    return f"Token {fork.position + 1} is {a} against {b}. {_error(turn.largest_error)}{decisions}"
+        finding = "An earlier reply differed, so the logits are not compared."
+    elif turn.fork:
+        finding = f"{_describe_fork(turn.fork)} {_describe_error(turn.largest_error)}"
+    else:
+        finding = f"Same tokens. {_describe_error(turn.largest_error)}"
+    if not turn.same_decisions:
+        finding += " The cache decisions differ."
+    return finding
 
 
 def _verdict(comparison: Comparison) -> str:
+    outcomes = {True: "are identical", False: "differ"}
     return (
-        f"The replies {'are identical' if comparison.same_replies else 'differ'}."
-        f" The cache decisions {'are identical' if comparison.same_decisions else 'differ'}."
-        f" {_error(comparison.largest_error)}"
+        f"The replies {outcomes[comparison.same_replies]}."
+        f" The cache decisions {outcomes[comparison.same_decisions]}."
+        f" {_describe_error(comparison.largest_error)}"
     )

@@ -1,10 +1,10 @@
-"""One probe conversation: M1 early, M2 late, across the limit, then questions on branches."""
+"""One probe conversation: marker M1 early, M2 late, across the limit, then questions on both."""
 
 import secrets
 from dataclasses import dataclass, field, replace
 
 from ..client import Remote
-from .texts import Marker, Texts
+from .texts import FACTS_PER_MARKER, Marker, Texts
 
 _M2_AT = 0.62  # of the context: a cut keeps a little under its last half
 _STORIES_AT = 0.85  # from here the replies are long, so that the limit is likely to fall in one
@@ -12,9 +12,13 @@ _STORIES_AT = 0.85  # from here the replies are long, so that the limit is likel
 
 @dataclass
 class Outcome:
+    """What a conversation and all its branches came to."""
+
     replies: list[str] = field(default_factory=list)
-    recalled: list[int] = field(default_factory=lambda: [0, 0])  # M1 in part, and M2 whole
+    # These three count the branches on which a marker was recalled.
+    m1_in_part: int = 0
     m1_whole: int = 0
+    m2_whole: int = 0
     shifts: int = 0  # the most on one branch
     longest: int = 0  # the most tokens in a context
     drafted: int = 0
@@ -23,59 +27,78 @@ class Outcome:
 
 @dataclass
 class Dialogue:
+    """One line of a conversation. Its branches share its `outcome`, and its thread."""
+
     remote: Remote
     texts: Texts
     outcome: Outcome = field(default_factory=Outcome)
     messages: tuple[dict[str, str], ...] = ()
-    key: str = field(default_factory=lambda: secrets.token_hex(8))
-    size: int = 0
+    conversation_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    context_tokens: int = 0
     shifts: int = 0
 
     def say(self, text: str) -> str:
-        head = [{"role": "system", "content": self.texts.system}]
-        asked = (*self.messages, {"role": "user", "content": text})
+        messages = (*self.messages, {"role": "user", "content": text})
         body = {
-            "messages": [*head, *asked],
+            "messages": [{"role": "system", "content": self.texts.system}, *messages],
             "max_tokens": self.texts.reply_tokens,
-            "prompt_cache_key": self.key,
+            "prompt_cache_key": self.conversation_id,
+            "temperature": 0,
+            "reasoning_effort": "none",
         }
-        chunks = list(self.remote.chat(body | {"temperature": 0, "reasoning_effort": "none"}))
+        chunks = list(self.remote.chat(body))
         reply = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
-        report, outcome = chunks[-1]["twinkv"], self.outcome
-        self.messages = (*asked, {"role": "assistant", "content": reply})
-        self.size, self.shifts = chunks[-1]["usage"]["total_tokens"], self.shifts + report["shifts"]
+        report = chunks[-1]["twinkv"]
+        self.messages = (*messages, {"role": "assistant", "content": reply})
+        self.context_tokens = chunks[-1]["usage"]["total_tokens"]
+        self.shifts += report["shifts"]
+
+        outcome = self.outcome
         outcome.replies.append(reply)
-        outcome.shifts, outcome.longest = (
-            max(outcome.shifts, self.shifts),
-            max(outcome.longest, self.size),
-        )
+        outcome.shifts = max(outcome.shifts, self.shifts)
+        outcome.longest = max(outcome.longest, self.context_tokens)
         outcome.drafted += report["drafted"]
         outcome.accepted += report["accepted"]
         return reply
 
     def compose(self, cast: list[Marker], ctx: int) -> list[str]:
-        """On a server with room for it all, find the turns that just cross a context of `ctx`."""
-        self.say(cast[0].fill(self.texts.record))
-        while self.size < _M2_AT * ctx:
-            self.say(self.texts.filler(len(self.messages) // 2))
-        self.say(cast[1].fill(self.texts.record))
-        while self.size <= ctx:
-            self.say(
-                self.texts.story
-                if self.size >= _STORIES_AT * ctx
-                else self.texts.filler(len(self.messages) // 2)
-            )
-        return [message["content"] for message in self.messages[::2]]
+        """On a server that can hold it all, find the turns that just cross a context of `ctx`."""
+        m1, m2 = cast
+        self.say(m1.fill(self.texts.record))
+        while self.context_tokens < _M2_AT * ctx:
+            self._say_filler()
+        self.say(m2.fill(self.texts.record))
+        while self.context_tokens <= ctx:
+            if self.context_tokens >= _STORIES_AT * ctx:
+                self.say(self.texts.story)
+            else:
+                self._say_filler()
+        return [message["content"] for message in self.messages if message["role"] == "user"]
 
     def question(self, cast: list[Marker], branches: int) -> Outcome:
+        """Ask about both markers on each of some branches, which differ in one filler."""
+        m1, m2 = cast
         for number in range(branches):
-            branch = replace(self)
+            branch = self._branch()
             branch.say(self.texts.filler(number))
-            m1, m2 = (
-                marker.facts_in(replace(branch).say(marker.fill(self.texts.question)))
-                for marker in cast
-            )
-            self.outcome.recalled[0] += m1 > 0
-            self.outcome.recalled[1] += m2 == 3
-            self.outcome.m1_whole += m1 == 3
+            m1_facts = branch._facts_recalled(m1)
+            m2_facts = branch._facts_recalled(m2)
+            if m1_facts > 0:
+                self.outcome.m1_in_part += 1
+            if m1_facts == FACTS_PER_MARKER:
+                self.outcome.m1_whole += 1
+            if m2_facts == FACTS_PER_MARKER:
+                self.outcome.m2_whole += 1
         return self.outcome
+
+    def _say_filler(self) -> None:
+        turns = len(self.messages) // 2
+        self.say(self.texts.filler(turns))
+
+    def _facts_recalled(self, marker: Marker) -> int:
+        """The question has a branch of its own, so that its answer cannot help the next one."""
+        answer = self._branch().say(marker.fill(self.texts.question))
+        return marker.facts_in(answer)
+
+    def _branch(self) -> "Dialogue":
+        return replace(self)

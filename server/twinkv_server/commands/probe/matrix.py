@@ -1,24 +1,32 @@
-"""Runs the probe's cells, and judges them."""
+"""Runs the probe's cells, and judges them.
 
-import json
-import logging
+The control shows that the model recalls both markers when nothing is cut. The gate shows that the
+conversation overflows when shift is off. Then cells A (with drafts) and C (without) cross the
+limit under `rebuild`, with one conversation and with two at once.
+"""
+
 import sys
-from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import Any, cast
+
+from rich.table import Table
 
 from twinkv_common.engine import Engine
 from twinkv_common.errors import StartupError
-from twinkv_common.model.sizing import size_for
+from twinkv_common.history.shift import ShiftMode
+from twinkv_common.model.sizing import Limits, Speculate
+from twinkv_common.model.spec import ModelSpec
 
-from ...paths import cache_dir
-from ...runtime.backends import Backend, select_backend
-from ...runtime.startup import choose_drafts, find_model, open_service
-from ..cli import settings_from
+from ...runtime.backends import Backend
+from ...runtime.startup import choose_drafts, choose_limits, find_model, open_service
+from ...settings import Settings
 from ..client import Remote, ReplyError
+from ..output import add_row, printable, render
 from ..serve import in_background
 from .audit import Audit
 from .dialogue import Dialogue, Outcome
@@ -26,11 +34,14 @@ from .texts import Texts
 
 # In bfloat16, two chunkings of one text differ by some tenths, and a wrong state by whole units.
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 1.0}
-_EXIT_CODES = {"passed": 0, "failed": 1, "void": 3, "inconclusive": 4}
+_LANES = 2
+_CONTROL_MARGIN = 1.4  # the control's context is at least so many times the one that is crossed
 
 
 @dataclass
 class Cell:
+    """One line of the result. The fields' names are keys of the command's JSON."""
+
     name: str
     shown: dict[str, Any] = field(default_factory=dict)
     faults: list[str] = field(default_factory=list)
@@ -43,199 +54,225 @@ class Result:
     settings: dict[str, Any]
 
 
-def probe(flags: Namespace) -> None:
-    logging.getLogger("twinkv").setLevel(logging.WARNING)
-    result = Probe(flags, select_backend(flags.backend, cache_dir())).run()
-    print(json.dumps(asdict(result), indent=2) if flags.json else table(result))
-    sys.exit(_EXIT_CODES[result.verdict])
-
-
 def table(result: Result) -> str:
-    lines = [", ".join(f"{key} {value}" for key, value in result.settings.items())]
+    grid = Table.grid(padding=(0, 1))
     for cell in result.cells:
-        shown = "; ".join(f"{key} {value}" for key, value in cell.shown.items())
-        lines.append(f"{cell.name:10} {'FAIL' if cell.faults else 'ok':5} {shown}")
-        lines += [f"{'':16} {fault}" for fault in cell.faults]
-    return "\n".join([*lines, f"verdict: {result.verdict}"])
+        status = "FAIL" if cell.faults else "ok"
+        shown = "; ".join(f"{name} {value}" for name, value in cell.shown.items())
+        add_row(grid, f"{cell.name:10}", f"{status:5}", "\n".join([shown, *cell.faults]))
+    settings = ", ".join(f"{name} {value}" for name, value in result.settings.items())
+    return "\n".join([printable(settings), render(grid), f"verdict: {result.verdict}"])
 
 
 class Probe:
-    def __init__(self, flags: Namespace, backend: Backend) -> None:
-        self._flags, self._backend, self._branches = flags, backend, flags.branches
-        self._base = settings_from(flags)
-        files = find_model(self._base, backend)
-        self._texts = Texts.load(flags.texts, files.folder)
-        self._ctx = flags.ctx or min(self._texts.ctx, files.spec.max_positions * 2 // 3)
-        self._control_ctx = min(2 * self._ctx, files.spec.max_positions)
-        if self._control_ctx < 1.4 * self._ctx:
-            most = int(files.spec.max_positions / 1.4)
+    """One run of all the cells, each on a real server in this process.
+
+    The main thread runs it, and each conversation of a cell has a thread of its own.
+    """
+
+    def __init__(
+        self, settings: Settings, backend: Backend, *, branches: int, texts: Path | None = None
+    ) -> None:
+        """`settings.ctx` is the context to cross, and `settings.speculate` is for cells A."""
+        files = find_model(settings, backend)
+        max_positions = files.spec.max_positions
+        self._backend = backend
+        self._branches = branches
+        self._model_name = files.name
+        self._texts = Texts.load(texts, files.folder)
+        self._ctx = settings.ctx or min(self._texts.ctx, max_positions * 2 // 3)
+        self._control_ctx = min(2 * self._ctx, max_positions)
+        if self._control_ctx < _CONTROL_MARGIN * self._ctx:
+            most = int(max_positions / _CONTROL_MARGIN)
             raise StartupError(
                 f"the control needs more context than the model has: use --ctx {most} or less"
             )
-        choose_drafts(self._base, files)  # so that a missing head stops the probe at once
-        dtype = None if flags.dtype == "auto" else flags.dtype
-        self._dtype = size_for(
-            files.spec, backend.device, 2, dtype, tp_size=flags.tensor_parallel
-        ).dtype
-        self._speculate = "off" if files.spec.generic else flags.speculate  # which has no drafts
+        choose_drafts(settings, files)  # so that a missing head stops the probe at once
+
+        # These limits only choose the dtype, and say whether the engine can draft.
+        trial = replace(settings, parallel=_LANES, ctx=None, cache_memory=None, speculate="auto")
+        limits = choose_limits(trial, backend, files.spec)
+        self._dtype = limits.dtype
+        self._speculate: Speculate = settings.speculate if limits.draft else "off"
+        self._settings = replace(
+            settings,
+            dtype=limits.dtype,
+            # Only in fixed shapes do repeated runs in bfloat16 give the same bytes.
+            deterministic=limits.dtype == "bfloat16",
+            parallel=_LANES,
+            max_queue=_LANES,
+            history="live",
+            transient_tag=(),
+            thinking=False,
+            disk_cache=0,
+        )
         self._cells: list[Cell] = []
+        # The control fills these, with one entry for each cast of markers.
         self._scripts: list[list[str]] = []
-        self._sizes: list[int] = []
-        self._settings = {
-            "model": files.name,
-            "backend": backend.name,
-            "dtype": self._dtype,
-            "ctx": self._ctx,
-        }
+        self._uncut_tokens: list[int] = []
 
     def run(self) -> Result:
-        return Result(self._verdict(), self._cells, self._settings | {"speculate": self._speculate})
+        verdict = self._run_cells()
+        settings = {
+            "model": self._model_name,
+            "backend": self._backend.name,
+            "dtype": self._dtype,
+            "ctx": self._ctx,
+            "speculate": self._speculate,
+        }
+        return Result(verdict, self._cells, settings)
 
-    def _verdict(self) -> str:
-        with self._server(self._control_ctx, "off", "off") as remote:
-            if self._control(remote).faults:
-                return "inconclusive"
-        with self._server(self._ctx, "off", "off") as remote:
-            if self._gate(remote).faults:
-                return "void"
-        for letter, speculate in [("A", self._speculate)] * (self._speculate != "off") + [
-            ("C", "off")
-        ]:
-            with self._server(self._ctx, "rebuild", speculate, audit=f"{letter} logits") as remote:
-                alone, together = (
-                    self._cell(f"{letter}{count}", remote, count) for count in (1, 2)
-                )
-            if bool(alone.faults) != bool(together.faults):
-                together.faults.append(f"its verdict differs from {alone.name}'s")
-        return "failed" if any(cell.faults for cell in self._cells) else "passed"
+    def _run_cells(self) -> str:
+        """Returns the verdict."""
+        if self._control().faults:
+            return "inconclusive"
+        if self._gate().faults:
+            return "void"
+        if self._speculate != "off":
+            self._shifting_cells("A", self._speculate)
+        self._shifting_cells("C", "off")
+        if any(cell.faults for cell in self._cells):
+            return "failed"
+        return "passed"
+
+    def _add_cell(self, name: str, shown: dict[str, Any]) -> Cell:
+        cell = Cell(name, shown)
+        self._cells.append(cell)
+        print(f"{name} done", file=sys.stderr)
+        return cell
+
+    def _server_settings(self, ctx: int, shift: ShiftMode, speculate: Speculate) -> Settings:
+        return replace(self._settings, ctx=ctx, context_shift=shift, speculate=speculate)
 
     @contextmanager
-    def _server(self, ctx: int, shift: str, speculate: str, audit: str = "") -> Iterator[Remote]:
+    def _plain_server(self, ctx: int) -> Iterator[Remote]:
+        settings = self._server_settings(ctx, shift="off", speculate="off")
+        with in_background(open_service(settings, self._backend)) as url:
+            yield Remote.at(url)
+
+    @contextmanager
+    def _audited_server(self, cell_name: str, speculate: Speculate) -> Iterator[Remote]:
+        """A server that shifts. At its end, a cell compares the logits it served with cold ones."""
         audits: list[Audit] = []
 
-        def load(*given: Any) -> Engine:
-            audits.append(Audit(self._backend.load(*given), given[-1]))
-            return cast(Engine, audits[0])
+        def load(weights: list[Path], spec: ModelSpec, limits: Limits) -> Engine:
+            audit = Audit(self._backend.load(weights, spec, limits), limits)
+            audits.append(audit)
+            return cast(Engine, audit)
 
-        # Only in fixed shapes do repeated runs in bfloat16 give the same bytes.
-        chosen: dict[str, Any] = {
-            "ctx": ctx,
-            "context_shift": shift,
-            "speculate": speculate,
-            "parallel": 2,
-            "dtype": self._dtype,
-        }
-        chosen |= {
-            "deterministic": self._dtype == "bfloat16",
-            "history": "live",
-            "transient_tag": (),
-            "thinking": False,
-            "disk_cache": 0,
-            "max_queue": 2,
-        }
-        backend = replace(self._backend, load=load) if audit else self._backend
-        service = open_service(replace(self._base, **chosen), backend)
+        settings = self._server_settings(self._ctx, shift="rebuild", speculate=speculate)
+        service = open_service(settings, replace(self._backend, load=load))
+        audit = audits.pop()  # so that the service's backend does not keep the engine alive
         with in_background(service) as url:
             yield Remote.at(url)
-            if audit:
-                service.worker.stop(audits[0].compare)
-        if audit:
-            worst, tolerance = audits[0].worst, _TOLERANCE[self._dtype]
-            cell = self._add(
-                audit,
-                {"states against a cold run": audits[0].checked, "worst error": f"{worst:.1e}"},
-            )
-            cell.faults += [f"that is past {tolerance}"] * (
-                worst > tolerance or not audits[0].checked
-            )
-        audits.clear()
+            service.worker.stop(audit.compare)
+        shown = {"states against a cold run": audit.checked, "worst error": f"{audit.worst:.1e}"}
+        cell = self._add_cell(cell_name, shown)
+        tolerance = _TOLERANCE[self._dtype]
+        if audit.worst > tolerance or not audit.checked:
+            cell.faults.append(f"that is past {tolerance}")
 
-    def _add(self, name: str, shown: dict[str, Any]) -> Cell:
-        self._cells.append(Cell(name, shown))
-        print(f"{name} done", file=sys.stderr)
-        return self._cells[-1]
-
-    def _control(self, remote: Remote) -> Cell:
+    def _control(self) -> Cell:
         outcomes = []
-        for markers in self._texts.casts:
-            dialogue = Dialogue(remote, self._texts)
+        with self._plain_server(self._control_ctx) as remote:
+            for markers in self._texts.casts:
+                dialogue = Dialogue(remote, self._texts)
+                try:
+                    self._scripts.append(dialogue.compose(markers, self._ctx))
+                    outcomes.append(dialogue.question(markers, self._branches))
+                except ReplyError as error:
+                    raise StartupError(f"the control did not run ({error}): lower --ctx") from error
+        self._uncut_tokens = [outcome.longest for outcome in outcomes]
+        m1_whole = [outcome.m1_whole for outcome in outcomes]
+        m2_whole = [outcome.m2_whole for outcome in outcomes]
+        shown = {
+            "M1": self._shares(m1_whole),
+            "M2": self._shares(m2_whole),
+            "tokens": max(self._uncut_tokens),
+        }
+        cell = self._add_cell("control", shown)
+        if min(m1_whole + m2_whole) < self._branches:
+            cell.faults.append("the model cannot recall the markers even with no shift")
+        return cell
+
+    def _gate(self) -> Cell:
+        overflowed = False
+        with self._plain_server(self._ctx) as remote:
             try:
-                self._scripts.append(dialogue.compose(markers, self._ctx))
-                outcomes.append(dialogue.question(markers, self._branches))
+                self._converse(remote, cast_index=0)
             except ReplyError as error:
-                raise StartupError(f"the control did not run ({error}): lower --ctx") from error
-        self._sizes = [outcome.longest for outcome in outcomes]
-        whole = [count for o in outcomes for count in (o.m1_whole, o.recalled[1])]
-        cell = self._add(
-            "control",
-            {
-                "M1": self._shares(whole[::2]),
-                "M2": self._shares(whole[1::2]),
-                "tokens": max(self._sizes),
-            },
-        )
-        cell.faults += ["the model cannot recall the markers even with no shift"] * (
-            min(whole) < self._branches
-        )
+                overflowed = "maximum context length" in str(error)
+        if overflowed:
+            return self._add_cell("gate 0", {"with shift off": "overflow error"})
+        cell = self._add_cell("gate 0", {"with shift off": "no overflow error"})
+        cell.faults.append("the conversation does not overflow, so it shows nothing")
         return cell
 
-    def _gate(self, remote: Remote) -> Cell:
-        try:
-            self._converse(remote, 0)
-            refused = False
-        except ReplyError as error:
-            refused = "maximum context length" in str(error)
-        cell = self._add(
-            "gate 0", {"with shift off": "overflow error" if refused else "no overflow error"}
-        )
-        cell.faults += ["the conversation does not overflow, so it shows nothing"] * (not refused)
-        return cell
+    def _shifting_cells(self, letter: str, speculate: Speculate) -> None:
+        with self._audited_server(f"{letter} logits", speculate) as remote:
+            alone = self._shifting_cell(f"{letter}1", remote, speculate, conversations=1)
+            together = self._shifting_cell(f"{letter}2", remote, speculate, conversations=2)
+        if bool(alone.faults) != bool(together.faults):
+            together.faults.append(f"its verdict differs from {alone.name}'s")
 
-    def _converse(self, remote: Remote, number: int) -> Outcome:
-        dialogue = Dialogue(remote, self._texts)
-        for text in self._scripts[number]:
-            dialogue.say(text)
-        return dialogue.question(self._texts.casts[number], self._branches)
-
-    def _cell(self, name: str, remote: Remote, count: int) -> Cell:
+    def _shifting_cell(
+        self, name: str, remote: Remote, speculate: Speculate, conversations: int
+    ) -> Cell:
+        converse = partial(self._converse, remote)
         try:
-            with ThreadPoolExecutor(count) as pool:
-                runs, repeats = (
-                    list(pool.map(self._converse, [remote] * count, range(count))) for _ in "12"
-                )
+            with ThreadPoolExecutor(conversations) as pool:
+                runs = list(pool.map(converse, range(conversations)))
+                repeats = list(pool.map(converse, range(conversations)))
         except ReplyError as error:
-            cell = self._add(name, {})
+            cell = self._add_cell(name, {})
             cell.faults.append(f"a request failed: {error}")
             return cell
-        drafted, accepted = sum(run.drafted for run in runs), sum(run.accepted for run in runs)
-        shown = {f"M{n + 1}": self._shares([run.recalled[n] for run in runs]) for n in (0, 1)}
-        cell = self._add(
-            name,
-            shown
-            | {"shifts": max(run.shifts for run in runs), "drafted": drafted, "accepted": accepted},
-        )
-        for number, (run, repeat) in enumerate(zip(runs, repeats, strict=True)):
-            others, said = self._texts.casts[1 - number], " ".join(run.replies)
-            # A cut frees half of what the system prompt leaves: at least a third of the context.
-            needed = 1 + (self._sizes[number] - self._ctx) // (self._ctx // 3)
-            checks = {
-                "no shift happened": not run.shifts,
-                "more shifts than the arithmetic needs": run.shifts > needed,
-                "M2 was not recalled whole every time": run.recalled[1] < self._branches,
-                "M1 outlived its cut": run.recalled[0] > self._branches // 5,
-                "a repeated run differs": run.replies != repeat.replies,
-                "a word of the other cast appears": any(marker.facts_in(said) for marker in others),
-            }
-            cell.faults += [
-                f"conversation {number + 1}: {fault}" for fault, found in checks.items() if found
-            ]
-        if name[0] == "A" and self._flags.speculate == "mtp" and 3 * accepted < drafted:
-            cell.faults.append(
-                "under a third of the head's drafts were accepted: is it this model's?"
-            )
-        if name[0] == "A" and not 0 < accepted < drafted:
-            cell.faults.append("drafts were not both accepted and rejected")
+        drafted = sum(run.drafted for run in runs)
+        accepted = sum(run.accepted for run in runs)
+        shown = {
+            "M1": self._shares([run.m1_in_part for run in runs]),
+            "M2": self._shares([run.m2_whole for run in runs]),
+            "shifts": max(run.shifts for run in runs),
+            "drafted": drafted,
+            "accepted": accepted,
+        }
+        cell = self._add_cell(name, shown)
+        for index, (run, repeat) in enumerate(zip(runs, repeats, strict=True)):
+            for fault in self._conversation_faults(index, run, repeat):
+                cell.faults.append(f"conversation {index + 1}: {fault}")
+        cell.faults += _draft_faults(speculate, drafted=drafted, accepted=accepted)
         return cell
+
+    def _converse(self, remote: Remote, cast_index: int) -> Outcome:
+        dialogue = Dialogue(remote, self._texts)
+        for text in self._scripts[cast_index]:
+            dialogue.say(text)
+        return dialogue.question(self._texts.casts[cast_index], self._branches)
+
+    def _conversation_faults(self, cast_index: int, run: Outcome, repeat: Outcome) -> Iterator[str]:
+        # A cut frees half of what the system prompt leaves: at least a third of the context.
+        shifts_needed = 1 + (self._uncut_tokens[cast_index] - self._ctx) // (self._ctx // 3)
+        other_cast = self._texts.casts[1 - cast_index]
+        everything_said = " ".join(run.replies)
+        if not run.shifts:
+            yield "no shift happened"
+        if run.shifts > shifts_needed:
+            yield "more shifts than the arithmetic needs"
+        if run.m2_whole < self._branches:
+            yield "M2 was not recalled whole every time"
+        if run.m1_in_part > self._branches // 5:
+            yield "M1 outlived its cut"
+        if run.replies != repeat.replies:
+            yield "a repeated run differs"
+        if any(marker.facts_in(everything_said) for marker in other_cast):
+            yield "a word of the other cast appears"
 
     def _shares(self, counts: list[int]) -> str:
         return " and ".join(f"{count}/{self._branches}" for count in counts)
+
+
+def _draft_faults(speculate: Speculate, *, drafted: int, accepted: int) -> Iterator[str]:
+    if speculate == "mtp" and 3 * accepted < drafted:
+        yield "under a third of the head's drafts were accepted: is it this model's?"
+    if speculate != "off" and not 0 < accepted < drafted:
+        yield "drafts were not both accepted and rejected"

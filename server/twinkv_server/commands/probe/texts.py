@@ -10,35 +10,44 @@ from twinkv_common.errors import RequestError, StartupError
 from ...api.wire import Shape, decode
 from ...model_files import read_text
 
+FACTS_PER_MARKER = 3
+
 
 class Marker(Shape):
+    """An animal, and the facts about it that the model is told and later asked for."""
+
     animal: str
     name: str
     colour: str
     friend: str
 
     def facts_in(self, text: str) -> int:
-        facts = (self.name, self.colour, self.friend)
-        return sum(
-            bool(re.search(rf"\b{re.escape(fact)}\b", text, re.IGNORECASE)) for fact in facts
-        )
+        found = [
+            fact
+            for fact in (self.name, self.colour, self.friend)
+            if re.search(rf"\b{re.escape(fact)}\b", text, re.IGNORECASE)
+        ]
+        return len(found)
 
     def fill(self, form: str) -> str:
+        """Replace `{animal}` and the like. Other braces stay as they are."""
         return re.sub(
             r"\{(animal|name|colour|friend)\}", lambda found: getattr(self, found[1]), form
         )
 
 
 class Texts(Shape):
+    """The contents of a `probe.json`. Any thread may read it."""
+
     ctx: int = Field(ge=64)
     system: str
-    record: str
+    record: str  # tells the model a marker
     question: str
-    casts: list[list[Marker]] = Field(min_length=2, max_length=2)
+    casts: list[list[Marker]] = Field(min_length=2, max_length=2)  # one for each conversation
     fillers: list[str] = Field(min_length=5)
-    padding: str = ""
+    padding: str = ""  # follows each filler, with a running number for `{n}`
     padding_repeats: int = Field(0, ge=0)
-    story: str
+    story: str  # asks for a long reply
     reply_tokens: int = Field(ge=1)
 
     @model_validator(mode="after")
@@ -49,8 +58,12 @@ class Texts(Shape):
 
     @staticmethod
     def load(given: Path | None, model_folder: Path) -> "Texts":
-        own = model_folder / "probe.json"
-        path = given or (own if own.exists() else Path(__file__).with_name("chat.json"))
+        if given:
+            path = given
+        elif (model_folder / "probe.json").exists():
+            path = model_folder / "probe.json"
+        else:
+            path = Path(__file__).with_name("chat.json")
         try:
             return decode(Texts, read_text(path).encode())
         except RequestError as error:

@@ -1,0 +1,30 @@
+"""Text for a terminal or a pipe. Much of it comes from a model or a user, and must stay text."""
+
+import io
+import re
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_UNLIMITED = 2**31
+
+
+def printable(text: str) -> str:
+    """Replace the control characters, with which a text could drive the terminal."""
+    return _CONTROL.sub("\ufffd", text)
+
+
+def add_row(table: Table, *cells: str) -> None:
+    """Add cells that rich will not read as markup or emoji codes."""
+    table.add_row(*(Text(printable(cell)) for cell in cells))
+
+
+def render(table: Table) -> str:
+    """The table as plain text, as wide as its columns need, whatever the terminal is."""
+    buffer = io.StringIO()
+    console = Console(file=buffer, width=_UNLIMITED, height=_UNLIMITED, color_system=None)
+    console.print(table)
+    lines = [line.rstrip(" ") for line in buffer.getvalue().split("\n")]
+    return "\n".join(lines).strip("\n")

@@ -1,0 +1,139 @@
+"""Parses a command line so that a key is never shown, or taken as another flag's value."""
+
+import re
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+
+import click
+
+_NEGATIVE_NUMBER = re.compile(r"-\d+|-\d*\.\d+")
+
+
+class OptionalValue(click.Option):
+    """A flag whose value may be left out, and is then empty.
+
+    Click's own `flag_value` would also discard a value that starts with a dash.
+    """
+
+
+class Command(click.Command):
+    """A Click command that is stricter about which word is what. The main thread uses it.
+
+    Click gives a flag the next word even if that is another flag, checks only the last value of a
+    repeated flag, and quotes the words that it does not know. So the words are sorted here first.
+    A variadic argument takes every word that follows the first positional one.
+    """
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        words = _SortedWords(ctx, args)
+        rest = super().parse_args(ctx, [*words.flags, "--", *words.positionals])
+        if words.unrecognized:
+            raise click.UsageError(f"unrecognized arguments: {', '.join(words.unrecognized)}")
+        return rest
+
+
+def command(
+    *params: click.Parameter, epilog: str | None = None
+) -> Callable[[Callable[..., None]], Command]:
+    """Make a function a command. It gets the parameters as keywords; its docstring is the help."""
+    return click.command(cls=Command, params=list(params), epilog=epilog)
+
+
+def parse_or_exit(command: click.Command, name: str, words: Sequence[str]) -> click.Context:
+    """Exits with 0 after `--help`, and with 2 after one line that says what is wrong."""
+    try:
+        return command.make_context(name, list(words), help_option_names=["-h", "--help"])
+    except click.exceptions.Exit as stop:
+        sys.exit(stop.exit_code)
+    except click.UsageError as error:
+        program = error.ctx.info_name if error.ctx else "twinkv"
+        print(f"twinkv: {_describe(error)} (see `{program} --help`)", file=sys.stderr)
+        sys.exit(2)
+
+
+def _describe(error: click.UsageError) -> str:
+    if not isinstance(error, click.BadParameter) or not error.param:
+        return error.message
+    name = error.param.opts[-1]
+    if isinstance(error, click.MissingParameter):
+        return f"the following arguments are required: {name}"
+    return f"argument {name}: {error.message}"
+
+
+class _SortedWords:
+    """A command line as known flags, each joined to its value, positional words, and the rest."""
+
+    def __init__(self, context: click.Context, words: Sequence[str]) -> None:
+        self.flags: list[str] = []
+        self.positionals: list[str] = []
+        self.unrecognized: list[str] = []  # as they may be shown
+
+        params = context.command.get_params(context)
+        self._context = context
+        self._arguments = [param for param in params if isinstance(param, click.Argument)]
+        self._options: Mapping[str, click.Option] = {
+            name: param
+            for param in params
+            if isinstance(param, click.Option)
+            for name in param.opts
+        }
+        self._is_variadic = any(argument.nargs == -1 for argument in self._arguments)
+        self._remaining = deque(words)
+        self._sort()
+
+    def _sort(self) -> None:
+        while self._remaining:
+            word = self._remaining.popleft()
+            if word == "--":
+                break
+            if self._is_flag(word):
+                self._add_flag(word)
+            else:
+                self._add_positional(word)
+                if self._is_variadic:
+                    break
+        for word in self._remaining:
+            self._add_positional(word)
+
+    def _is_flag(self, word: str) -> bool:
+        if word.partition("=")[0] in self._options:
+            return True
+        if word == "-" or " " in word or _NEGATIVE_NUMBER.fullmatch(word):
+            return False
+        return word.startswith("-")
+
+    def _add_positional(self, word: str) -> None:
+        if self._is_variadic or len(self.positionals) < len(self._arguments):
+            self.positionals.append(word)
+        else:
+            self.unrecognized.append("a stray word")  # which may be a key
+
+    def _add_flag(self, word: str) -> None:
+        name = word.partition("=")[0]
+        option = self._options.get(name)
+        if option is None:
+            self.unrecognized.append(name)
+            return
+        try:
+            self.flags.append(self._with_checked_value(option, word))
+        except click.BadParameter as error:
+            raise click.BadParameter(error.message, self._context, option) from None
+
+    def _with_checked_value(self, option: click.Option, word: str) -> str:
+        name, equals, value = word.partition("=")
+        if option.is_flag:
+            if equals:
+                raise click.BadParameter("it takes no value")
+            return name
+        if not equals:
+            value = self._take_value(option)
+        option.type.convert(value, option, self._context)
+        return f"{name}={value}"
+
+    def _take_value(self, option: click.Option) -> str:
+        if self._remaining and not self._is_flag(self._remaining[0]):
+            return self._remaining.popleft()
+        if isinstance(option, OptionalValue):
+            return ""
+        raise click.BadParameter("expected one argument")

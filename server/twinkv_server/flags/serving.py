@@ -1,0 +1,122 @@
+"""The flags of `twinkv serve`. Each gives the field of `Settings` that has its name."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from ..settings import Settings
+from . import checks
+from .options import choice, flag, list_flag, switch
+from .parsing import Command, parse_or_exit
+
+MODEL_HELP = "MODEL is a Hub id or a folder (default: a small model that suits the device)."
+
+# These say what is loaded. `probe` and `doctor` have them too.
+MODEL_FLAGS = (
+    click.Argument(["model"], required=False, envvar="TWINKV_MODEL"),
+    choice("--backend", ["auto", "mlx", "jax"], "auto is MLX on Metal, else JAX", default="auto"),
+    choice(
+        "--dtype",
+        {"auto": None, "bfloat16": "bfloat16", "float32": "float32"},
+        "auto is float32 only on a CPU",
+        default="auto",
+    ),
+    choice("--quantize", {"8": 8, "4": 4}, "pack the weights to so many bits as they load"),
+    flag(
+        "--tensor-parallel",
+        checks.integer(1, 256),
+        "devices that share the model",
+        default="1",
+        metavar="N",
+    ),
+    flag("--cache-memory", checks.size, "the cache's budget, such as 8GiB", metavar="SIZE"),
+    flag("--chat-template", Path, "a Jinja file in place of the model's", metavar="FILE"),
+    flag("--mtp-head", Path, "safetensors with the MTP head that the model lacks", metavar="FILE"),
+)
+
+# `doctor` has these too.
+CAPACITY_FLAGS = (
+    flag(
+        "--ctx", checks.integer(2, 2**24), "tokens per conversation (default: the most that fits)"
+    ),
+    flag("--parallel", checks.integer(1, 256), "requests computed together", default="4"),
+)
+
+_NETWORK_FLAGS = (
+    flag("--host", str, "the address to listen on", default="127.0.0.1"),
+    flag("--port", checks.integer(0, 65535), "0 takes any free port", default="8000"),
+    flag("--replicas", checks.integer(1, 4096), "copies of the model, on Ray Serve", metavar="N"),
+    flag(
+        "--ray-address",
+        checks.matching(r"auto|[^\s/]+:\d+", "a Ray head's HOST:PORT, or auto"),
+        "the cluster to join (default: start a local one)",
+    ),
+    flag(
+        "--max-queue",
+        checks.integer(0, 10**6),
+        "requests that may wait; more get a 429",
+        default="256",
+    ),
+)
+
+_POLICY_FLAGS = (
+    choice(
+        "--history", ["live", "exact"], "exact shows the model just what is sent", default="live"
+    ),
+    choice(
+        "--context-shift", ["off", "rebuild", "slide"], "what happens at the limit", default="off"
+    ),
+    choice(
+        "--speculate", ["auto", "off", "ngram", "mtp"], "where drafts come from", default="auto"
+    ),
+    switch("--deterministic", "the same bits alone or in company, cold or warm"),
+    choice("--thinking", {"on": True, "off": False}, "for the requests that do not say"),
+    list_flag(
+        "--transient-tag",
+        checks.list_matching(r"[\w:.-]+", "a tag's bare name, such as my-note"),
+        "one more tag whose blocks clients drop",
+        metavar="TAG",
+    ),
+    flag(
+        "--disk-cache",
+        checks.size_or_off,
+        "the quota for saved states, or off",
+        default="20GiB",
+        metavar="SIZE",
+    ),
+    flag(
+        "--disk-rate",
+        checks.size,
+        "the most that is saved in an hour",
+        default="32GiB",
+        metavar="SIZE",
+    ),
+)
+
+_ACCESS_FLAGS = (
+    list_flag(
+        "--api-key", checks.single_key, "a tenant's key", metavar="KEY", check_variable=checks.keys
+    ),
+    switch("--allow-anonymous", "serve other machines with no key"),
+    list_flag(
+        "--allow-origin",
+        checks.list_matching(r"\*|[a-z-]+://[^\s/,]+", "an origin, such as http://localhost:3000"),
+        "a web page's origin that may call",
+        metavar="ORIGIN",
+    ),
+    list_flag(
+        "--allow-host",
+        checks.list_matching(r"[\w.-]+", "a host's name, with no port"),
+        "a name it is reached by",
+        metavar="NAME",
+    ),
+)
+
+SERVE_FLAGS = (*MODEL_FLAGS, *CAPACITY_FLAGS, *_NETWORK_FLAGS, *_POLICY_FLAGS, *_ACCESS_FLAGS)
+
+
+def parse_settings(arguments: Sequence[str]) -> Settings:
+    """`arguments` are those that follow `twinkv serve`. Bad ones exit, as they do there."""
+    serve = Command("serve", params=list(SERVE_FLAGS))
+    return Settings(**parse_or_exit(serve, "twinkv serve", arguments).params)
