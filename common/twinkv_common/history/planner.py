@@ -70,8 +70,12 @@ class Planner:
         found = self.ledger.find(chat.links, conversation.tenant)
         if found.record and found.record.setting.cut and chat.shift == "off":
             found = Lookup(reason="its context had been cut, and this request allows no cut")
-        plan = self._exact_plan(chat, found)
-        after = self._continue(plan, chat, found, max_tokens)
+        plan = self._empty_plan(chat, found)
+        after = None
+        if found.record and found.reply:
+            after = self._continue(plan, chat, found, max_tokens)
+        else:
+            plan.prompt = self._render(chat, plan.cut, plan.prompt.space)
         if len(plan.prompt.tokens) >= self._ctx and chat.shift != "off":
             old_context = found.record.tokens() if found.record else []
             plan = self._cut(plan, chat, reply=[], old_context=old_context)
@@ -101,9 +105,10 @@ class Planner:
         """The prompt after the next cut, if a context of this length will soon need it."""
         if plan.next_cut is None or not self._nears_a_cut(chat, length):
             return None
-        prepared = self._render(chat, plan.next_cut, plan.prompt.space)
+        prompt = self._render(chat, plan.next_cut, plan.prompt.space)
+        prepared = Plan(prompt, chat, cut=plan.next_cut)
         place_marks(prepared, chat, self.scanner)
-        return prepared.prompt
+        return prompt
 
     def expected_transcript(
         self, plan: Plan, chat: Chat, reply: Message, context: list[int]
@@ -136,19 +141,18 @@ class Planner:
         if len(tokens) >= self._ctx:
             raise ContextOverflowError(len(tokens), self._ctx)
 
-    def _render(self, chat: Chat, cut: Cut, space: str) -> Plan:
+    def _render(self, chat: Chat, cut: Cut, space: str) -> Prompt:
         tokens = chat.renderer.render(chat.cutter.apply(cut)) or []
         lasting = len(tokens) >= _SHORT_PROMPT or any(link.is_reply for link in chat.links)
-        return Plan(Prompt(tokens, lasting=lasting, space=space), chat, cut=cut)
+        return Prompt(tokens, lasting=lasting, space=space)
 
-    def _exact_plan(self, chat: Chat, found: Lookup) -> Plan:
-        """The request as the template renders it, under the cut that its conversation has."""
+    def _empty_plan(self, chat: Chat, found: Lookup) -> Plan:
+        """A plan with the space and the cut that the conversation has, and no tokens yet."""
         previous = found.record.setting if found.record else Setting(chat.conversation.tenant)
         cut = previous.cut
         if chat.shift != "off" and (self.limits.deterministic or not found.record):
             cut = self._stateless_cut(chat, reply_length=0)
-        plan = self._render(chat, cut, previous.space)
-        plan.next_cut = previous.next_cut
+        plan = Plan(Prompt([], space=previous.space), chat, cut=cut, next_cut=previous.next_cut)
         if cut != previous.cut:
             plan.shifts = 1
         if found.reason:
@@ -158,13 +162,12 @@ class Planner:
     def _continue(
         self, plan: Plan, chat: Chat, found: Lookup, max_tokens: int | None
     ) -> int | None:
-        """Swap the plan's tokens for a record's and the new messages', where that can be done.
+        """Give the plan a record's tokens and the new messages', or else render it afresh.
 
-        Returns the index of the record's reply among the kept messages, if it was done.
+        Returns the index of the record's reply among the kept messages, if it was continued.
         """
         record = found.record
-        if not record or not found.reply:
-            return None
+        assert record and found.reply
         recorded = record.tokens()
         after = None
         obstacle = "--history is exact"
@@ -178,10 +181,12 @@ class Planner:
                 obstacle = "the hidden tokens no longer fit"
             else:
                 if found.hides_at:
-                    plan.hidden = max(length - len(plan.prompt.tokens), 0)
+                    plan.hidden = max(length - chat.cutter.size(plan.cut), 0)
                 plan.prompt.tokens = recorded + tail
                 plan.record = record
                 after = index
+        if after is None:
+            plan.prompt = self._render(chat, plan.cut, plan.prompt.space)
         if plan.shifts:
             plan.reason = _WAS_CUT
         elif common_prefix(recorded, plan.prompt.tokens) < len(recorded):
@@ -191,12 +196,12 @@ class Planner:
             plan.expected = ExpectedState(record.computed, record.setting.epoch, name(found.reply))
         return after
 
-    def _fits(self, exact: Plan, chat: Chat, length: int, max_tokens: int | None) -> bool:
+    def _fits(self, plan: Plan, chat: Chat, length: int, max_tokens: int | None) -> bool:
         """Hidden tokens must not squeeze the reply, since the client cannot know of them."""
-        if chat.shift != "off" or length <= len(exact.prompt.tokens):
+        reserve = max(min(max_tokens or self._ctx, self._ctx // 8, _MOST_REPLY_RESERVE), 1)
+        if chat.shift != "off" or length <= self._ctx - reserve:
             return True
-        reserve = min(max_tokens or self._ctx, self._ctx // 8, _MOST_REPLY_RESERVE)
-        return length <= self._ctx - max(reserve, 1)
+        return length <= chat.cutter.size(plan.cut)  # last, since it renders the whole request
 
     def _nears_a_cut(self, chat: Chat, length: int) -> bool:
         if chat.shift != "rebuild" or not self.prepares_cuts:
@@ -217,16 +222,13 @@ class Planner:
             cut = self._stateless_cut(chat, len(reply))
         elif cut is None or cutter.size(cut) + len(reply) > cutter.high_water:
             cut = cutter.deepen(plan.cut, cutter.size(plan.cut) + len(reply) - cutter.high_water)
-        shifted = self._render(chat, cut, plan.prompt.space)
-        shifted.shifts = plan.shifts + 1
-        shifted.reason = _WAS_CUT
+        prompt = self._render(chat, cut, plan.prompt.space)
         if chat.shift == "slide":
-            prompt = shifted.prompt
             ranges = surviving(old_context, (prompt.tokens + reply)[:-1])
             # Slid KV is approximate, so it gets a tree that no other conversation can name.
-            shifted.prompt = replace(
+            prompt = replace(
                 prompt,
                 space=f"{SLID_SPACE}{next(self._slides)}",
                 slide=Slide(prompt.space, old_context, ranges),
             )
-        return shifted
+        return Plan(prompt, chat, reason=_WAS_CUT, cut=cut, shifts=plan.shifts + 1)
