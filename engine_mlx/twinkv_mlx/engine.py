@@ -1,11 +1,10 @@
-"""The `Engine` protocol over one contiguous cache per conversation."""
+"""The `Engine` protocol on MLX, over one contiguous cache for each conversation."""
 
 from collections import deque
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
-from itertools import accumulate, count
+from itertools import count
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -16,91 +15,124 @@ from twinkv_common.model.sharding import Sharding
 from twinkv_common.model.sizing import ROOM_STEP, Limits, round_up
 from twinkv_common.model.spec import ModelSpec
 
-from . import transfer
-from .cache import KvBuffer, Recurrent, empty_arrays, empty_recurrent
+from .cache.sequence import KvBuffer
+from .cache.state import FrozenState
+from .cache.transfer import Transfer
 from .device import enqueue, return_memory
-from .model import Forward, Segment
+from .layers.mixer import Segment
+from .model import Model
+from .parallel import Group
 from .sampling import Sampler
 from .step import Step, build_kernels, sample_count, token_count
-from .weights import load_model
+from .weights.loading import load_weights
 
 
 @dataclass
 class _Lane:
     sequence: int
-    recurrent: list[Recurrent]
+    state: FrozenState
     sampler: Sampler
 
 
 class MlxEngine:
+    """Runs a model from its declared layers. Only the device thread, which made it, may call it.
+
+    A launched step changes nothing that counts. A lane moves on only in `sample`, or in `commit`
+    if its row has a draft. Only `result`, `draft`, the exports, a reallocation that copies KV and
+    `close` wait for the device.
+    """
+
     def __init__(self, files: list[Path], spec: ModelSpec, limits: Limits) -> None:
-        self._sharding = Sharding(spec, limits.tp_size)
-        self._vocab, spec = spec.vocab, self._sharding.local
-        self._spec, self._limits = spec, limits
-        self._rank = mx.distributed.init().rank() if limits.tp_size > 1 else None
+        sharding = Sharding(spec, limits.tp_size)
+        group = Group.of(limits.tp_size)
+        self._vocab = spec.vocab
+        self._spec = sharding.local
+        self._limits = limits
         self._dtype = mx.float32 if limits.dtype == "float32" else mx.bfloat16
-        maybe_set_recommended_wired_limit()
-        self._forward = Forward(
-            load_model(files, self._sharding, self._rank or 0, self._dtype), spec, self._rank
-        )
-        self._token_bytes = spec.token_bytes(self._dtype.size)
-        self._checkpoint_bytes = spec.checkpoint_bytes(self._dtype.size)
+        self._token_bytes = self._spec.token_bytes(limits.itemsize)
+        self._checkpoint_bytes = self._spec.checkpoint_bytes(limits.itemsize)
+        self._transfer = Transfer(sharding, group)
         self._handles = count()
-        self.copied_tokens = 0  # KV copied so far
+        self.copied_tokens = 0  # of KV, by all the reallocations so far
+        maybe_set_recommended_wired_limit()
+        weights = load_weights(files, sharding, group.rank, self._dtype)
+        self._loaded: Model | None = Model(self._spec, weights, group, self._dtype)
         self.reset()
 
-    def reset(self) -> None:
-        self._sequences: dict[int, KvBuffer] = {}
-        self._checkpoints: dict[int, list[Recurrent]] = {}
-        self._lanes: dict[int, _Lane] = {}
-        self._tentative: dict[int, tuple[Segment, mx.array]] = {}  # with its hidden vectors
-        self._unsettled: set[int] = set()
-        self._next_states: dict[int, list[Recurrent]] = {}
-        self._unread: deque[Step] = deque()
-        self._last_step: Step | None = None
-        mx.clear_cache()
-
-    def close(self) -> None:
-        vars(self).pop("_forward", None)
-        self.reset()
-        return_memory()
+    @property
+    def _model(self) -> Model:
+        if self._loaded is None:
+            raise RuntimeError("the engine is closed")
+        return self._loaded
 
     def warm_up(self) -> None:
         build_kernels(self)
 
+    def reset(self) -> None:
+        self._sequences: dict[int, KvBuffer] = {}
+        self._resized: set[int] = set()  # the sequences that may need reallocation
+        self._checkpoints: dict[int, FrozenState] = {}
+        self._lanes: dict[int, _Lane] = {}
+        self._unread: deque[Step] = deque()
+        self._last_step: Step | None = None
+        # What the last step would leave in each lane: plain rows first, then those with a draft.
+        self._next_states: dict[int, FrozenState] = {}
+        self._drafted: dict[int, Segment] = {}
+        mx.clear_cache()
+
+    def close(self) -> None:
+        self._loaded = None
+        self.reset()
+        return_memory()
+
+    # Sequences and checkpoints
+
     def open(self, source: int | None, length: int, capacity: int) -> int:
-        room = self._room_for(capacity)
-        self._check_room(room * self._token_bytes)
-        arrays = (
-            empty_arrays(self._spec, self._dtype)
-            if source is None
-            else self._sequences[source].arrays
-        )
+        capacity = self._round_capacity(capacity)
+        self._check_budget(capacity * self._token_bytes)
+        if source is None:
+            origin = KvBuffer.empty(self._spec, self._dtype)
+        else:
+            origin = self._sequences[source]
         handle = next(self._handles)
-        self._sequences[handle] = KvBuffer(list(arrays), length, room, borrowed=True)
-        self._unsettled.add(handle)
+        self._sequences[handle] = origin.fork(length, capacity)
+        self._resized.add(handle)
         return handle
 
     def reserve(self, sequence: int, capacity: int) -> None:
         kv = self._sequences[sequence]
-        if capacity > kv.room:
-            room = self._room_for(capacity)
-            self._check_room((room - kv.room) * self._token_bytes)
-            kv.room = room
-            self._unsettled.add(sequence)
+        if capacity > kv.capacity:
+            capacity = self._round_capacity(capacity)
+            self._check_budget((capacity - kv.capacity) * self._token_bytes)
+            kv.capacity = capacity
+            self._resized.add(sequence)
 
     def trim(self, sequence: int, length: int) -> None:
         kv = self._sequences[sequence]
         kv.length = length
+        needed = self._round_capacity(length)
         # Shrinking costs a copy, so it waits until it gives back more than a step of growth.
-        if kv.room > self._room_for(self._room_for(length) + 1):
-            kv.room = self._room_for(length)
-            self._unsettled.add(sequence)
+        if kv.capacity > self._round_capacity(needed + 1):
+            kv.capacity = needed
+            self._resized.add(sequence)
+
+    def slide(self, source: int, ranges: Sequence[range], capacity: int) -> int:
+        handle = self.open(source, sum(map(len, ranges)), capacity)
+        kv = self._sequences[handle]
+        for key in kv.arrays:
+            parts = []
+            position = 0
+            for tokens in ranges:
+                parts.append(self._model.moved(key, kv.read(key, tokens), position - tokens.start))
+                position += len(tokens)
+            kv.arrays[key] = mx.concatenate(parts, axis=2)
+        self._reallocate()
+        return handle
 
     def checkpoint(self, lane: int) -> int:
-        self._check_room(self._checkpoint_bytes)
+        self._check_budget(self._checkpoint_bytes)
         handle = next(self._handles)
-        self._checkpoints[handle] = list(self._lanes[lane].recurrent)
+        self._checkpoints[handle] = self._lanes[lane].state
         return handle
 
     def release(self, handle: int) -> None:
@@ -108,7 +140,33 @@ class MlxEngine:
             del self._checkpoints[handle]
         else:
             del self._sequences[handle]
-            self._unsettled.discard(handle)
+            self._resized.discard(handle)
+
+    def used_bytes(self) -> int:
+        tokens = sum(kv.capacity for kv in self._sequences.values())
+        return tokens * self._token_bytes + len(self._checkpoints) * self._checkpoint_bytes
+
+    def _round_capacity(self, capacity: int) -> int:
+        """Growth copies the cache, so it comes in steps of an eighth to a quarter of its size."""
+        step = max(ROOM_STEP, 1 << max(capacity.bit_length() - 3, 0))
+        return min(round_up(capacity, step), round_up(self._limits.ctx, ROOM_STEP))
+
+    def _check_budget(self, more_bytes: int) -> None:
+        if self.used_bytes() + more_bytes > self._limits.cache_bytes:
+            raise CacheFullError
+
+    def _reallocate(self) -> None:
+        """Give every sequence arrays of its own. This comes before any write to a sequence."""
+        resized = [self._sequences[handle] for handle in self._resized]
+        self._resized.clear()
+        due = [kv for kv in resized if kv.needs_reallocation]
+        for kv in sorted(due, key=lambda kv: kv.growth):  # Those that shrink free memory first.
+            kv.reallocate()
+            self.copied_tokens += kv.length
+        if due:
+            mx.clear_cache()  # MLX would keep the old buffers, whose sizes do not come again.
+
+    # Steps
 
     def start(
         self,
@@ -119,169 +177,110 @@ class MlxEngine:
         prompt: Sequence[int],
         reply: Sequence[int],
     ) -> None:
-        if checkpoint is None:
-            recurrent = empty_recurrent(self._spec, self._dtype)
-        else:
-            recurrent = list(self._checkpoints[checkpoint])
-        self._lanes[lane] = _Lane(
-            sequence, recurrent, Sampler(settings, self._vocab, prompt, reply)
-        )
+        state = self._model.empty_state() if checkpoint is None else self._checkpoints[checkpoint]
+        self._lanes[lane] = _Lane(sequence, state, Sampler(settings, self._vocab, prompt, reply))
 
     def launch(self, rows: Sequence[Row]) -> None:
-        self._settle()
-        if rows[0].chained:
-            assert self._last_step
-            tokens = self._last_step.chained_tokens(rows)[None]
-        else:
-            tokens = mx.array([[token for row in rows for token in row.tokens]])
-        self._last_step = Step(rows, *self._build(rows, tokens))
+        self._reallocate()
+        # The graph is built in a call of its own, whose locals would keep activations alive.
+        logits, outputs = self._build_step(rows)
+        self._last_step = Step(rows, logits, outputs)
         self._unread.append(self._last_step)
-
-    def _build(
-        self, rows: Sequence[Row], tokens: mx.array
-    ) -> tuple[mx.array | None, list[mx.array]]:
-        segments, places, end = [], list[int](), 0
-        for row in rows:
-            lane = self._lanes[row.lane]
-            kv = self._sequences[lane.sequence]
-            if kv.length + token_count(row) > kv.room:
-                raise ValueError(f"lane {row.lane} ran past its reserved room")
-            span = slice(end, end := end + token_count(row))
-            segments.append(Segment(span, kv, list(lane.recurrent), [] if row.drafted else None))
-            places += range(end - sample_count(row), end)
-        hidden = self._forward.hidden(tokens, segments)
-        if self._spec.mtp:
-            before = [
-                part
-                for s in segments
-                for part in (s.recurrent[-1].matrix, hidden[:, s.tokens][:, :-1])
-            ]
-            self._forward.head(tokens, mx.concatenate(before, axis=1), segments)  # for its KV
-        logits = self._forward.logits(hidden[0, mx.array(places)]) if places else None
-        outputs: list[mx.array] = []
-        for row, segment in zip(rows, segments, strict=True):
-            if row.drafted:
-                self._tentative[row.lane] = segment, hidden
-            else:
-                state = self._state_after(row.lane, segment, hidden, token_count(row))
-                self._next_states[row.lane] = state
-                outputs += [array for layer in state for array in layer]
-            if self._spec.mtp or logits is None:
-                outputs += [array[0, 0, 0, :2].sum() for array in segment.kv.arrays[-2:]]
-        return logits, outputs
 
     def sample(self, masks: Masks, dropped: Set[int]) -> None:
         step = self._last_step
         assert step
         step.sample({row.lane: self._lanes[row.lane].sampler for row in step.rows}, masks, dropped)
         for row in step.rows:
-            if row.drafted:
-                continue
-            state = self._next_states.pop(row.lane)
-            if row.lane not in dropped:
-                self._advance(row.lane, state, token_count(row), sample_count(row))
+            if not row.drafted and row.lane not in dropped:
+                self._advance(row.lane, self._next_states[row.lane], sampled=sample_count(row))
+        self._next_states = {}
 
     def result(self) -> dict[int, list[Sample]]:
         return self._unread.popleft().result()
 
     def commit(self, kept: Mapping[int, int]) -> None:
-        for lane, consumed in kept.items():
-            state = self._state_after(lane, *self._tentative.pop(lane), consumed)
-            self._advance(lane, state, consumed, consumed)
-        enqueue([self._lanes[lane].recurrent for lane in kept])
+        for lane, tokens in kept.items():
+            segment = self._drafted.pop(lane)
+            if tokens:
+                self._advance(lane, segment.state_after(tokens), sampled=tokens)
+        enqueue([list(self._lanes[lane].state.tensors.values()) for lane in kept])
 
     def draft(self, pending: Mapping[int, int]) -> dict[int, list[int]]:
-        self._settle()
-        lanes = [self._lanes[lane] for lane in pending]
-        tokens = mx.array([list(pending.values())])
-        hidden = mx.concatenate([lane.recurrent[-1].matrix for lane in lanes], axis=1)
-        guesses = []
-        # The KV that this writes past each sequence's end is overwritten later.
-        for ahead in range(self._limits.draft):
-            segments = [
-                Segment(slice(n, n + 1), self._sequences[lane.sequence], [], ahead=ahead)
-                for n, lane in enumerate(lanes)
-            ]
-            hidden = self._forward.head(tokens, hidden, segments)
-            guesses.append(tokens := mx.argmax(self._forward.logits(hidden), axis=-1))
-        rows: Any = mx.concatenate(guesses).T.tolist()
-        return dict(zip(pending, rows, strict=True))
+        self._reallocate()
+        segments = self._segments(dict.fromkeys(pending, 1))
+        drafts = self._model.draft(mx.array(list(pending.values())), segments, self._limits.draft)
+        return dict(zip(pending, np.array(drafts).tolist(), strict=True))
 
-    def slide(self, source: int, ranges: Sequence[range], capacity: int) -> int:
-        handle = self.open(source, sum(map(len, ranges)), capacity)
-        arrays = self._sequences[handle].arrays
-        starts = list(accumulate(map(len, ranges), initial=0))
-        for n, old in enumerate(arrays):
-            parts = [old[:, :, r.start : r.stop] for r in ranges]
-            if n % 2 == 0:
-                parts = [
-                    self._forward.turned(keys, start - r.start)
-                    for keys, r, start in zip(parts, ranges, starts, strict=False)
-                ]
-            arrays[n] = mx.concatenate(parts, axis=2)
-        self._settle()
-        return handle
+    def _build_step(self, rows: Sequence[Row]) -> tuple[mx.array | None, list[mx.array]]:
+        """The logits that the rows will sample from, and what else the step must compute."""
+        segments = self._segments({row.lane: token_count(row) for row in rows})
+        hidden = self._model.forward(self._input_tokens(rows), segments)
+        self._next_states = {}
+        self._drafted = {}
+        sampled: list[int] = []
+        outputs: list[mx.array] = []
+        for row, segment in zip(rows, segments, strict=True):
+            sampled += range(segment.tokens.stop - sample_count(row), segment.tokens.stop)
+            if row.drafted:
+                self._drafted[row.lane] = segment
+            else:
+                state = segment.state_after(segment.count)
+                self._next_states[row.lane] = state
+                outputs += state.tensors.values()
+        # Logits depend on all of the KV but an MTP head's. Without logits, MLX skips the rest of
+        # the last layer.
+        if self._spec.loaded_head or not sampled:
+            for segment in segments:
+                outputs += segment.kv.last_writes()
+        if not sampled:
+            return None, outputs
+        return self._model.logits(hidden[mx.array(sampled)]), outputs
+
+    def _input_tokens(self, rows: Sequence[Row]) -> mx.array:
+        if rows[0].chained:
+            assert self._last_step
+            return self._last_step.chained_tokens(rows)
+        return mx.array([token for row in rows for token in row.tokens])
+
+    def _segments(self, token_counts: Mapping[int, int]) -> list[Segment]:
+        """A segment for each of these lanes, packed in this order."""
+        segments = []
+        start = 0
+        for lane, tokens in token_counts.items():
+            kv = self._sequence_of(lane)
+            if kv.length + tokens > kv.capacity:
+                raise ValueError(f"lane {lane} ran past its reserved capacity")
+            state = self._lanes[lane].state.tensors
+            segments.append(Segment(slice(start, start + tokens), kv.length, kv, state))
+            start += tokens
+        return segments
+
+    def _advance(self, lane: int, state: FrozenState, sampled: int) -> None:
+        """Make the lane's part of the last step count, with so many of its samples."""
+        assert self._last_step
+        self._lanes[lane].state = state
+        self._sequence_of(lane).length = state.length
+        if sampled:
+            self._lanes[lane].sampler.advance(self._last_step.tokens_of(lane, sampled))
+
+    def _sequence_of(self, lane: int) -> KvBuffer:
+        return self._sequences[self._lanes[lane].sequence]
+
+    # The disk cache
 
     def export_kv(self, sequence: int, tokens: range) -> Arrays:
-        own = transfer.export_kv(self._sequences[sequence], tokens)
-        return transfer.to_host(own, self._sharding)
+        return self._transfer.export_kv(self._sequences[sequence], tokens)
 
     def export_checkpoint(self, checkpoint: int) -> Arrays:
-        own = transfer.export_checkpoint(self._checkpoints[checkpoint], self._spec.mtp)
-        return transfer.to_host(own, self._sharding)
+        return self._transfer.export_state(self._model.to_declared(self._checkpoints[checkpoint]))
 
     def restore_kv(self, lane: int, arrays: Arrays, tokens: range) -> None:
-        self._settle()
-        kv = self._sequences[self._lanes[lane].sequence]
-        transfer.restore_kv(kv, self._shard(arrays)["kv"][:, :, tokens.start : tokens.stop])
+        self._reallocate()
+        self._transfer.restore_kv(self._sequence_of(lane), arrays, tokens)
 
     def restore_checkpoint(self, lane: int, arrays: Arrays) -> None:
-        self._lanes[lane].recurrent = transfer.restore_checkpoint(self._shard(arrays), self._dtype)
-
-    def _shard(self, arrays: Arrays) -> Arrays:
-        part, rank = self._sharding.part, self._rank or 0
-        return {name: part(name, array, rank, np.concatenate) for name, array in arrays.items()}
-
-    def _state_after(
-        self, number: int, segment: Segment, hidden: mx.array, consumed: int
-    ) -> list[Recurrent]:
-        lane, state = self._lanes[number], segment.recurrent
-        if segment.inputs and consumed < segment.tokens.stop - segment.tokens.start:
-            state[: len(segment.inputs)] = self._forward.replay(
-                lane.recurrent, segment.inputs, consumed
-            )
-        if self._spec.mtp:
-            state[-1] = state[-1]._replace(
-                matrix=hidden[:, mx.array([segment.tokens.start + consumed - 1])]
-            )
-        return state
-
-    def _advance(self, number: int, state: list[Recurrent], consumed: int, sampled: int) -> None:
-        lane = self._lanes[number]
-        lane.recurrent = state
-        self._sequences[lane.sequence].length += consumed
-        if sampled:
-            assert self._last_step
-            lane.sampler.advance(self._last_step.tokens_of(number, sampled))
-
-    def used_bytes(self) -> int:
-        tokens = sum(kv.room for kv in self._sequences.values())
-        return tokens * self._token_bytes + len(self._checkpoints) * self._checkpoint_bytes
-
-    def _room_for(self, capacity: int) -> int:
-        """Growth copies the cache, so it comes in steps of an eighth to a quarter of its size."""
-        step = max(ROOM_STEP, 1 << max(capacity.bit_length() - 3, 0))
-        return min(round_up(capacity, step), round_up(self._limits.ctx, ROOM_STEP))
-
-    def _check_room(self, more: int) -> None:
-        if self.used_bytes() + more > self._limits.cache_bytes:
-            raise CacheFullError
-
-    def _settle(self) -> None:
-        waiting = [kv for h in self._unsettled if not (kv := self._sequences[h]).settled]
-        self._unsettled.clear()
-        for kv in sorted(waiting, key=lambda kv: kv.room - kv.arrays[0].shape[2]):  # shrink first
-            kv.settle()
-            self.copied_tokens += kv.length
-        if waiting:
-            mx.clear_cache()  # MLX would keep the old buffers, whose sizes do not come again
+        declared = self._transfer.restore_state(arrays)
+        state = self._model.from_declared(declared, self._sequence_of(lane).length)
+        enqueue(list(state.tensors.values()))
+        self._lanes[lane].state = state

@@ -1,165 +1,110 @@
-"""One step over mlx-lm's modules: projections for all rows at once, mixing per sequence."""
+"""A model built from the layers that its spec declares."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from dataclasses import replace
 
 import mlx.core as mx
-from mlx.nn.layers.activations import silu
-from mlx_lm.models.gated_delta import gated_delta_update, normalize_qk
 
 from twinkv_common.model.spec import ModelSpec
+from twinkv_common.model.tensors import StateKey
 
-from .cache import KvBuffer, Recurrent
-
-
-class Segment(NamedTuple):
-    """One row's part of the packed tokens, and the state that the step updates."""
-
-    tokens: slice
-    kv: KvBuffer
-    recurrent: list[Recurrent]
-    inputs: list[tuple[mx.array, ...]] | None = (
-        None  # if given, gets each delta layer's, for `replay`
-    )
-    ahead: int = 0  # how far past the sequence's end the tokens stand
+from .cache.state import FrozenState, Tensors, dtype_of
+from .layers.layer import Layer
+from .layers.mixer import Segment
+from .layers.mtp import MtpHead
+from .parallel import Group
+from .weights.modules import Transform, Weights
 
 
-class Forward:
-    def __init__(self, model: Any, spec: ModelSpec, rank: int | None) -> None:
-        """With a rank, the model and its spec are that rank's part."""
-        self._model, self._spec, self._rank = model, spec, rank
-        self._wavelengths = mx.array([1 / frequency for frequency in spec.rope.frequencies])
-        turned = mx.arange(spec.head_dim) < 2 * len(spec.rope.frequencies)
-        self._gain = mx.where(turned, spec.rope.gain, 1.0)
+class Model:
+    """One rank's part of a model. It only builds graphs, and only on the device thread."""
 
-    def hidden(self, tokens: mx.array, segments: Sequence[Segment]) -> mx.array:
-        """`[1, tokens, width]`."""
-        x = self._embed(tokens)
-        kinds = self._spec.recurrent_layers
-        for n, layer in enumerate(self._model.model.layers):
-            among_its_kind = kinds[:n].count(kinds[n])
-            normed = layer.input_layernorm(x)
-            if kinds[n]:
-                x = x + self._delta_net(layer.linear_attn, among_its_kind, normed, segments)
-            else:
-                x = x + self._attention(layer.self_attn, among_its_kind, normed, segments)
-            x = x + self._total(layer.mlp(layer.post_attention_layernorm(x)))
-        hidden: mx.array = self._model.model.norm(x)
-        return hidden
+    def __init__(self, spec: ModelSpec, weights: Weights, group: Group, dtype: mx.Dtype) -> None:
+        """The spec and the weights are this rank's."""
+        self._spec = spec
+        self._group = group
+        self._dtype = dtype
+        self._embedding = weights.embedding("embed_tokens")
+        self._layers = [
+            Layer(layer, weights.under(f"layers.{index}"), index, group)
+            for index, layer in enumerate(spec.layers)
+        ]
+        self._norm = weights.norm(spec.norm)
+        self._lm_head: Transform = self._embedding.as_linear
+        if not spec.tied:
+            self._lm_head = weights.linear("lm_head")
+        self._mixers = [layer.mixer for layer in self._layers]  # as `StateKey.layer` counts them
+        self._head: MtpHead | None = None
+        if spec.loaded_head:
+            self._head = MtpHead(spec.loaded_head, weights.under("mtp"), len(spec.layers), group)
+            self._mixers.append(self._head.layer.mixer)
+
+    def forward(self, tokens: mx.array, segments: Sequence[Segment]) -> mx.array:
+        """The `[tokens, width]` hidden vectors of a step's packed tokens, after the last norm."""
+        embeddings = self._embed(tokens)
+        x = embeddings
+        if self._spec.embedding_scale != 1:
+            x = x * self._spec.embedding_scale
+        for layer in self._layers:
+            x = layer(x, segments)
+        hidden = self._norm(x)
+        if self._head:
+            self._head.follow(embeddings, hidden, segments)
+        return hidden[0]
 
     def logits(self, hidden: mx.array) -> mx.array:
-        head = self._model.model.embed_tokens.as_linear if self._spec.tied else self._model.lm_head
-        logits: mx.array = head(hidden)
-        if self._rank is not None:
-            logits = mx.distributed.all_gather(logits.T).T
+        """`[rows, vocab]` in float32, over the whole vocabulary."""
+        logits = self._lm_head(hidden)
+        if self._group.tp_size > 1:
+            logits = self._group.all_gather(logits.T).T
         return logits.astype(mx.float32)
 
-    def head(self, tokens: mx.array, before: mx.array, segments: Sequence[Segment]) -> mx.array:
-        """The MTP head, on each token and the hidden vector before it."""
-        mtp, embedded = self._model.mtp, self._embed(tokens)
-        x = mtp.fc(
-            mx.concatenate(
-                [mtp.pre_fc_norm_embedding(embedded), mtp.pre_fc_norm_hidden(before)], -1
-            )
-        )
-        [layer] = mtp.layers
-        x = x + self._attention(
-            layer.self_attn, self._spec.kv_layers - 1, layer.input_layernorm(x), segments
-        )
-        result: mx.array = mtp.norm(x + self._total(layer.mlp(layer.post_attention_layernorm(x))))
-        return result
+    def draft(self, tokens: mx.array, segments: Sequence[Segment], count: int) -> mx.array:
+        """The MTP head's `[segments, count]` tokens to follow each segment's one token.
 
-    def replay(
-        self, before: list[Recurrent], inputs: list[tuple[mx.array, ...]], count: int
-    ) -> list[Recurrent]:
-        """Each delta layer's state after the first `count` tokens of a step."""
-        modules = [
-            layer.linear_attn for layer in self._model.model.layers if inputs and layer.is_linear
-        ]
-        return [
-            _recur(module, state, *(part[:, :count] for part in given))[1]
-            for module, state, given in zip(modules, before, inputs, strict=False)
-        ]
+        The KV that the head writes past each sequence's end is overwritten by the next step.
+        """
+        assert self._head
+        hidden = mx.concatenate([self._head.last_hidden(each.state) for each in segments], axis=1)
+        drafted = []
+        for _ in range(count):
+            hidden = self._head(self._embed(tokens), hidden, segments)
+            tokens = mx.argmax(self.logits(hidden[0]), axis=-1)
+            drafted.append(tokens)
+            segments = [replace(each, position=each.position + 1) for each in segments]
+        return mx.stack(drafted, axis=1)
 
-    def turned(self, keys: mx.array, shift: int) -> mx.array:
-        """Keys moved by `shift` positions."""
-        angles = shift / self._wavelengths
-        first, second, rest = mx.split(keys, [angles.size, 2 * angles.size], axis=-1)
-        cos, sin = mx.cos(angles), mx.sin(angles)
-        return mx.concatenate(
-            [first * cos - second * sin, second * cos + first * sin, rest], -1
-        ).astype(keys.dtype)
+    def empty_state(self) -> FrozenState:
+        zeros = {
+            key: mx.zeros(state.shape, dtype_of(state, self._dtype))
+            for key, state in self._spec.states.items()
+            if not state.per_token
+        }
+        return self.from_declared(zeros, length=0)
 
-    def _total(self, x: mx.array) -> mx.array:
-        return x if self._rank is None else mx.distributed.all_sum(x)
+    def from_declared(self, declared: Tensors, length: int) -> FrozenState:
+        tensors = {
+            key: self._mixers[key.layer].from_declared(key.name, tensor, length)
+            for key, tensor in declared.items()
+        }
+        return FrozenState(tensors, length)
+
+    def to_declared(self, state: FrozenState) -> Tensors:
+        return {
+            key: self._mixers[key.layer].to_declared(key.name, tensor, state.length)
+            for key, tensor in state.tensors.items()
+        }
+
+    def moved(self, key: StateKey, tokens: mx.array, distance: int) -> mx.array:
+        """Per-token state, as it would be `distance` positions further on."""
+        return self._mixers[key.layer].moved(key.name, tokens, distance)
 
     def _embed(self, tokens: mx.array) -> mx.array:
-        size, embed = self._spec.vocab, self._model.model.embed_tokens
-        if self._rank is None:
-            return cast(mx.array, embed(tokens))
-        return self._total(embed(tokens % size) * mx.equal(tokens // size, self._rank)[..., None])
-
-    def _attention(
-        self, module: Any, layer: int, x: mx.array, segments: Sequence[Segment]
-    ) -> mx.array:
-        spec, count = self._spec, x.shape[1]
-        q = module.q_proj(x).reshape(1, count, spec.heads, -1)
-        k = module.k_proj(x).reshape(1, count, spec.kv_heads, -1)
-        v = module.v_proj(x).reshape(1, count, spec.kv_heads, -1)
-        gate = None
-        if spec.architecture == "qwen3_5":
-            q, gate = mx.split(q, 2, axis=-1)
-        if spec.architecture != "llama":
-            q, k = module.q_norm(q), module.k_norm(k)
-        outputs = []
-        for tokens, kv, _, _, ahead in segments:
-            start = kv.length + ahead
-            queries, keys, values = (part[:, tokens].swapaxes(1, 2) for part in (q, k, v))
-            queries, keys = self._rotate(queries, start), self._rotate(keys, start)
-            keys, values = kv.append(layer, keys, values, start)
-            mask = "causal" if queries.shape[2] > 1 else None
-            outputs.append(
-                mx.fast.scaled_dot_product_attention(
-                    queries, keys, values, scale=module.scale, mask=mask
-                )
-            )
-        out = mx.concatenate(outputs, axis=2).swapaxes(1, 2)
-        if gate is not None:
-            out = out * mx.sigmoid(gate)
-        return self._total(module.o_proj(out.reshape(1, count, -1)))
-
-    def _rotate(self, x: mx.array, offset: int) -> mx.array:
-        if self._spec.rope.gain != 1:
-            x = x * self._gain.astype(x.dtype)
-        dims = 2 * len(self._spec.rope.frequencies)
-        return mx.fast.rope(
-            x, dims, traditional=False, base=None, scale=1.0, offset=offset, freqs=self._wavelengths
-        )
-
-    def _delta_net(
-        self, module: Any, layer: int, x: mx.array, segments: Sequence[Segment]
-    ) -> mx.array:
-        qkv, a, b = module.in_proj_qkv(x), module.in_proj_a(x), module.in_proj_b(x)
-        outputs = []
-        for tokens, _, recurrent, inputs, _ in segments:
-            given = qkv[:, tokens], a[:, tokens], b[:, tokens]
-            if inputs is not None:
-                inputs.append(given)
-            out, recurrent[layer] = _recur(module, recurrent[layer], *given)
-            outputs.append(out)
-        out = mx.concatenate(outputs, axis=1)
-        out = module.norm(out, module.in_proj_z(x).reshape(out.shape))
-        return self._total(module.out_proj(out.reshape(1, x.shape[1], -1)))
-
-
-def _recur(
-    module: Any, state: Recurrent, qkv: mx.array, a: mx.array, b: mx.array
-) -> tuple[mx.array, Recurrent]:
-    inputs = mx.concatenate([state.window, qkv], axis=1)
-    q, k, v = mx.split(silu(module.conv1d(inputs)), [module.key_dim, 2 * module.key_dim], axis=-1)
-    q, k = (part.reshape(1, -1, module.num_k_heads, module.head_k_dim) for part in (q, k))
-    v = v.reshape(1, -1, module.num_v_heads, module.head_v_dim)
-    q, k = normalize_qk(q, k, inv_scale=module.head_k_dim**-0.5, eps=1e-6)
-    out, matrix = gated_delta_update(q, k, v, a, b, module.A_log, module.dt_bias, state.matrix)
-    # Gathered, as a slice would keep the whole chunk's inputs alive in a checkpoint.
-    return out, Recurrent(matrix, inputs[:, mx.arange(qkv.shape[1], inputs.shape[1])])
+        """`[1, tokens, width]`. Each rank holds one run of the vocabulary."""
+        if self._group.tp_size == 1:
+            whole: mx.array = self._embedding(tokens[None])
+            return whole
+        own_vocab = self._spec.vocab
+        is_own = mx.equal(tokens // own_vocab, self._group.rank)[:, None]
+        own = mx.where(is_own, self._embedding(tokens[None] % own_vocab), 0)
+        return self._group.all_reduce(own)

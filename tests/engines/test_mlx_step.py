@@ -1,13 +1,40 @@
-"""What the MLX engine's step must not cost: copies of the cache, and waits for the device."""
+"""What the MLX engine's step may copy, what it holds, and how it samples a batch."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 from tests.support.engine_checks import text
-from tests.support.models import HYBRID, RAW, empty_engine, load_engine, source_of
+from tests.support.models import RAW, empty_engine, feed, source_of
 from twinkv_common.engine import Row, Sampling, run_step
+from twinkv_common.model.families import gemma3
+from twinkv_common.model.sizing import size_for
+from twinkv_mlx.device import find_device
+from twinkv_mlx.engine import MlxEngine
+from twinkv_server.model_files import ModelFiles
+
+LONG = 1 << 15  # So many tokens of KV dwarf a tiny model's activations.
+
+
+def engine_of(name, spec):
+    spec = replace(spec, max_positions=LONG)
+    limits = size_for(spec, find_device(1 << 30), lanes=1, dtype="float32", ctx=LONG)
+    return MlxEngine(ModelFiles.find(source_of(name)).weights(), spec, limits)
+
+
+def gemma_with_window(window):
+    config = json.loads((Path(source_of("gemma3")) / "config.json").read_text())
+    spec = gemma3.read(config | {"sliding_window": window})
+    return engine_of("gemma3", spec), spec
+
+
+def active_bytes():
+    mx.synchronize()
+    return mx.get_active_memory()
 
 
 def begin(engine, lane, settings, capacity=64):
@@ -26,19 +53,54 @@ def decode_chained(engine, steps):
     engine.result()
 
 
-@pytest.mark.parametrize("mtp", [False, True])
-def test_kv_is_written_in_place_while_a_step_is_unread(mtp):
-    engine, limits = load_engine("mlx", HYBRID if mtp else source_of("qwen3"), mtp=mtp)
-    capacity = 1 << 15
-    engine._limits = replace(limits, ctx=capacity, cache_bytes=1 << 30)
-    run_step(engine, [begin(engine, 0, RAW, capacity)])
-    mx.synchronize()
+def extra_bytes_at_peak(work):
+    before = active_bytes()
     mx.reset_peak_memory()
-    before = mx.get_active_memory()
-    decode_chained(engine, 8)
-    one_buffer = engine.used_bytes() // 8  # Neither model has more than four layers with KV.
-    assert mx.get_peak_memory() - before < one_buffer
-    engine.close()
+    work()
+    return mx.get_peak_memory() - before
+
+
+@pytest.mark.parametrize(("name", "mtp"), [("qwen3", False), ("tiny-hybrid", True)])
+def test_kv_is_written_in_place_while_a_step_is_unread(name, mtp):
+    spec = replace(ModelFiles.find(source_of(name)).spec, mtp=mtp)
+    engine = engine_of(name, spec)
+    run_step(engine, [begin(engine, 0, RAW, LONG)])
+    one_buffer = engine.used_bytes() // len(spec.exports["kv"].members)
+    assert extra_bytes_at_peak(lambda: decode_chained(engine, 8)) < one_buffer
+
+
+def test_a_decode_step_copies_each_window_once():
+    engine, spec = gemma_with_window(4096)
+    run_step(engine, [begin(engine, 0, RAW)])
+    extra = extra_bytes_at_peak(lambda: run_step(engine, [Row(0, [5], True)]))
+    assert extra < 1.1 * spec.checkpoint_bytes(4)
+
+
+def test_a_checkpoint_does_not_hold_the_chunk_that_made_it():
+    engine, spec = gemma_with_window(24)
+    sequence = engine.open(None, 0, 256)
+    before = active_bytes()
+    engine.start(0, sequence, None, RAW, [], [])
+    run_step(engine, [Row(0, text(250, 0), False)])
+    assert active_bytes() - before - engine.used_bytes() < 1.1 * spec.checkpoint_bytes(4)
+
+
+def test_a_window_is_exported_as_a_ring():
+    """The first layer's keys and values depend on nothing but the token and its position."""
+    tokens = text(40, 0)
+
+    def first_layer(engine, length):
+        engine.start(0, engine.open(None, 0, length), None, RAW, [], [])
+        feed(engine, 0, tokens[:length])
+        return engine.export_checkpoint(engine.checkpoint(0))["sliding_kv"][0]
+
+    by_position = first_layer(gemma_with_window(40)[0], 40)
+    engine, _ = gemma_with_window(24)
+    for length in (10, 31):
+        ring = np.zeros_like(by_position[:, :24])
+        for position in range(length):
+            ring[:, position % 24] = by_position[:, position]
+        np.testing.assert_allclose(first_layer(engine, length), ring, atol=1e-5)
 
 
 def test_a_batch_of_unlike_settings_samples_as_each_row_alone():

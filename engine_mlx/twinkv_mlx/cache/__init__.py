@@ -1,0 +1,1 @@
+"""What sequences, lanes and checkpoints hold, and how it leaves the device."""

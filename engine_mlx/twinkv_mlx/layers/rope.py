@@ -1,0 +1,40 @@
+"""Rotary position embedding."""
+
+import mlx.core as mx
+
+from twinkv_common.model.rope import Rope
+
+
+class Rotary:
+    """Rotates `[1, heads, tokens, head_dim]` queries or keys."""
+
+    def __init__(self, rope: Rope, head_dim: int) -> None:
+        self._dims = 2 * len(rope.frequencies)
+        # What MLX calls `freqs` is positions per radian.
+        self._periods = mx.array([1 / frequency for frequency in rope.frequencies])
+        self._gain: mx.array | None = None
+        if rope.gain != 1:
+            self._gain = mx.array([rope.gain] * self._dims + [1.0] * (head_dim - self._dims))
+
+    def rotate(self, x: mx.array, position: int) -> mx.array:
+        """The first token goes to `position`, and the others follow it."""
+        if self._gain is not None:
+            x = x * self._gain.astype(x.dtype)
+        return mx.fast.rope(
+            x,
+            self._dims,
+            traditional=False,
+            base=None,
+            scale=1.0,
+            offset=position,
+            freqs=self._periods,
+        )
+
+    def move(self, keys: mx.array, distance: int) -> mx.array:
+        """Keys that are already rotated, each moved by the same number of positions."""
+        angles = distance / self._periods
+        cos = mx.cos(angles)
+        sin = mx.sin(angles)
+        first, second, rest = mx.split(keys, [self._dims // 2, self._dims], axis=-1)
+        moved = [first * cos - second * sin, second * cos + first * sin, rest]
+        return mx.concatenate(moved, axis=-1).astype(keys.dtype)

@@ -1,0 +1,73 @@
+"""Causal attention over a sliding window."""
+
+import mlx.core as mx
+
+from twinkv_common.model import layers as declared
+from twinkv_common.model.tensors import StateKey
+
+from ..cache.state import Tensors
+from ..weights.modules import Weights
+from .attention import Attention, Context
+from .mixer import Segment
+
+# A slice keeps its whole array alive. That is cheaper than a copy after a draft, but after a chunk
+# of a prefill it would make a checkpoint much larger than its declared size.
+_MOST_SPARE_TOKENS = 8
+
+
+class SlidingAttention(Attention):
+    """Its state is the last `window` keys and values, each `[1, kv_heads, window, head_dim]`.
+
+    They are in order, with zeros in front while the context is shorter than the window. A step
+    joins them to its own tokens, which is its only copy: the next state is a slice of that array.
+    The size never changes while decoding, so MLX's pool hands back the same buffers.
+    """
+
+    def __init__(self, spec: declared.Attention, weights: Weights, layer: int) -> None:
+        super().__init__(spec, weights, layer)
+        assert spec.window
+        self._window = spec.window
+
+    def from_declared(self, name: str, tensor: mx.array, length: int) -> mx.array:
+        # In the declared ring, the oldest token is in the slot that the next one would take.
+        in_order = mx.roll(tensor, -(length % self._window), axis=0)
+        return in_order.swapaxes(0, 1)[None]
+
+    def to_declared(self, name: str, tensor: mx.array, length: int) -> mx.array:
+        return mx.roll(tensor[0].swapaxes(0, 1), length % self._window, axis=0)
+
+    def _extend(self, segment: Segment, keys: mx.array, values: mx.array) -> Context:
+        window = self._window
+        keys_key = StateKey(self._layer, "window_keys")
+        values_key = StateKey(self._layer, "window_values")
+        # The oldest token is out of sight of even the first query.
+        keys = mx.concatenate([segment.state[keys_key][:, :, 1:], keys], axis=2)
+        values = mx.concatenate([segment.state[values_key][:, :, 1:], values], axis=2)
+
+        def state_after(count: int) -> Tensors:
+            return {
+                keys_key: self._window_after(keys, count),
+                values_key: self._window_after(values, count),
+            }
+
+        segment.updates.append(state_after)
+        unwritten = max(window - 1 - segment.position, 0)
+        return Context(keys[:, :, unwritten:], values[:, :, unwritten:], self._mask(segment))
+
+    def _window_after(self, joined: mx.array, count: int) -> mx.array:
+        kept = joined[:, :, count - 1 : count - 1 + self._window]
+        if joined.shape[2] - self._window > _MOST_SPARE_TOKENS:
+            return kept * 1  # The product makes the copy.
+        return kept
+
+    def _mask(self, segment: Segment) -> mx.array | None:
+        """Which keys each query sees, or None if the window hides none of them."""
+        window = self._window
+        earlier = min(segment.position, window - 1)
+        total = earlier + segment.count
+        if total <= window:
+            return None
+        if window not in segment.window_masks:
+            distance = mx.arange(earlier, total)[:, None] - mx.arange(total)
+            segment.window_masks[window] = (distance >= 0) & (distance < window)
+        return segment.window_masks[window]

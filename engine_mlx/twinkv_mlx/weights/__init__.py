@@ -1,0 +1,1 @@
+"""From weight files to the modules that the layers are built of."""

@@ -1,0 +1,77 @@
+"""Loaded weights as mlx.nn's and mlx-lm's modules, each packed or plain as its weight is."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+from mlx.nn.layers.embedding import Embedding
+from mlx.nn.layers.linear import Linear
+from mlx.nn.layers.normalization import RMSNorm
+from mlx_lm.models.switch_layers import SwitchLinear
+
+from twinkv_common.model.layers import Norm
+from twinkv_common.model.quantization import Packing
+
+Transform = Callable[[mx.array], mx.array]
+
+
+class LoadedWeight(NamedTuple):
+    shape: tuple[int, ...]  # as this rank declares it, before any packing
+    tensors: Mapping[str, mx.array]  # "weight", and for a packed one its scales and biases
+    packing: Packing | None
+
+
+class Weights:
+    """One rank's weights whose names start with a prefix. Layers build themselves from it."""
+
+    def __init__(self, loaded: Mapping[str, LoadedWeight], prefix: str = "") -> None:
+        self._loaded = loaded
+        self._prefix = prefix
+
+    def under(self, name: str) -> "Weights":
+        return Weights(self._loaded, f"{self._prefix}{name}.")
+
+    def tensor(self, name: str) -> mx.array:
+        """A weight that is never packed."""
+        return self._loaded[self._prefix + name].tensors["weight"]
+
+    def norm(self, norm: Norm) -> Transform:
+        module: Transform = self._fill(norm.name, RMSNorm(norm.size, norm.eps))
+        return module
+
+    def optional_norm(self, norm: Norm | None) -> Transform:
+        """A norm that a layer does not declare leaves its input as it is."""
+        if norm is None:
+            return lambda x: x
+        return self.norm(norm)
+
+    def linear(self, name: str) -> Transform:
+        outputs, inputs = self._weight_of(name).shape
+        module: Transform = self._fill(name, Linear(inputs, outputs, bias=self._has_bias(name)))
+        return module
+
+    def embedding(self, name: str) -> Any:
+        """An `Embedding` or a `QuantizedEmbedding`."""
+        vocab, width = self._weight_of(name).shape
+        return self._fill(name, Embedding(vocab, width))
+
+    def switch_linear(self, name: str) -> Any:
+        """One projection of all the experts: a `SwitchLinear` or a `QuantizedSwitchLinear`."""
+        experts, outputs, inputs = self._weight_of(name).shape
+        return self._fill(name, SwitchLinear(inputs, outputs, experts, bias=False))
+
+    def _weight_of(self, module: str) -> LoadedWeight:
+        return self._loaded[f"{self._prefix}{module}.weight"]
+
+    def _has_bias(self, module: str) -> bool:
+        return f"{self._prefix}{module}.bias" in self._loaded
+
+    def _fill(self, name: str, module: Any) -> Any:
+        """MLX is lazy, so the random weights that a module starts with are never computed."""
+        weight = self._weight_of(name)
+        if weight.packing:
+            module = module.to_quantized(weight.packing.group, weight.packing.bits)
+        tensors = dict(weight.tensors)
+        if self._has_bias(name):
+            tensors["bias"] = self.tensor(f"{name}.bias")
+        return module.load_weights(list(tensors.items()))
