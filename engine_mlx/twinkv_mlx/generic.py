@@ -10,7 +10,7 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx.nn.layers.quantized import quantize
@@ -163,12 +163,6 @@ class GenericEngine:
     def used_bytes(self) -> int:
         sequences = sum(self._bytes_for(held.capacity) for held in self._sequences.values())
         return sequences + sum(saved.nbytes for saved in self._checkpoints.values())
-
-    def _lacking(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise NotImplementedError("start-up turns off the features that call this")
-
-    commit = draft = slide = _lacking
-    export_kv = export_checkpoint = restore_kv = restore_checkpoint = _lacking
 
     def _forward(self, tokens: Sequence[int], cache: list[Any]) -> mx.array:
         logits: mx.array = self._model(mx.array([list(tokens)]), cache=cache)
