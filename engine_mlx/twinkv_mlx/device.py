@@ -28,7 +28,20 @@ def enqueue(*trees: object) -> None:
     mx.async_eval(*trees)  # type: ignore[no-untyped-call]
 
 
+def clear_pool(*, may_wait: bool) -> None:
+    """Give back the freed buffers that MLX keeps for reuse.
+
+    On the CPU that waits for all the queued work, so it is left undone there unless `may_wait`.
+    """
+    if not mx.metal.is_available():
+        if not may_wait:
+            return
+        # `clear_cache` would wait while it holds the GIL, and stop the event loop and the watchdog.
+        mx.synchronize()
+    mx.clear_cache()
+
+
 def return_memory() -> None:
-    """Give back to the system all that has been freed, once the queued work has let go of it."""
+    """Give back all that has been freed, once the queued work has let go of it."""
     mx.synchronize()
     mx.clear_cache()

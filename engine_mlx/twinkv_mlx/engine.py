@@ -18,7 +18,7 @@ from twinkv_common.model.spec import ModelSpec
 from .cache.sequence import KvBuffer
 from .cache.state import FrozenState
 from .cache.transfer import Transfer
-from .device import enqueue, return_memory
+from .device import clear_pool, enqueue, return_memory
 from .layers.mixer import Segment
 from .model import Model
 from .parallel import Group
@@ -38,8 +38,8 @@ class MlxEngine:
     """Runs a model from its declared layers. Only the device thread, which made it, may call it.
 
     A launched step changes nothing that counts. A lane moves on only in `sample`, or in `commit`
-    if its row has a draft. Only `result`, `draft`, the exports, a reallocation that copies KV and
-    `close` wait for the device.
+    if its row has a draft. Only `result`, `draft`, the exports, a reallocation that copies KV,
+    `reset` and `close` wait for the device.
     """
 
     def __init__(self, files: list[Path], spec: ModelSpec, limits: Limits) -> None:
@@ -78,7 +78,7 @@ class MlxEngine:
         # What the last step would leave in each lane: plain rows first, then those with a draft.
         self._next_states: dict[int, FrozenState] = {}
         self._drafted: dict[int, Segment] = {}
-        mx.clear_cache()
+        clear_pool(may_wait=True)
 
     def close(self) -> None:
         self._loaded = None
@@ -164,7 +164,9 @@ class MlxEngine:
             kv.reallocate()
             self.copied_tokens += kv.length
         if due:
-            mx.clear_cache()  # MLX would keep the old buffers, whose sizes do not come again.
+            # MLX would keep the old buffers, whose sizes do not come again.
+            has_waited = any(kv.length for kv in due)
+            clear_pool(may_wait=has_waited or not self._unread)
 
     # Steps
 
@@ -197,7 +199,8 @@ class MlxEngine:
         self._next_states = {}
 
     def result(self) -> dict[int, list[Sample]]:
-        return self._unread.popleft().result()
+        step = self._unread.popleft()
+        return step.result(next_step=self._unread[0] if self._unread else None)
 
     def commit(self, kept: Mapping[int, int]) -> None:
         for lane, tokens in kept.items():

@@ -23,7 +23,7 @@ from twinkv_common.errors import StartupError
 from twinkv_common.model.sizing import ROOM_STEP, Limits, round_up
 from twinkv_common.model.spec import ModelSpec
 
-from .device import return_memory
+from .device import clear_pool, return_memory
 from .sampling import Sampler
 from .step import Step, build_kernels
 
@@ -74,7 +74,7 @@ class GenericEngine:
         self._checkpoints: dict[int, _Checkpoint] = {}
         self._lanes: dict[int, _Lane] = {}
         self._unread: deque[Step] = deque()
-        mx.clear_cache()
+        clear_pool(may_wait=True)
 
     def close(self) -> None:
         self._model = None
@@ -158,7 +158,7 @@ class GenericEngine:
                 samplers[row.lane].advance(step.tokens_of(row.lane, 1))
 
     def result(self) -> dict[int, list[Sample]]:
-        return self._unread.popleft().result()
+        return self._unread.popleft().result(next_step=None)
 
     def used_bytes(self) -> int:
         sequences = sum(self._bytes_for(held.capacity) for held in self._sequences.values())

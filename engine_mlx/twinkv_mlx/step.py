@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from twinkv_common.engine import BasicEngine, Masks, Row, Sample, Sampling, run_step
 
-from .device import enqueue
+from .device import clear_pool, enqueue
 from .sampling import SampleBatch, Sampler, SampleRow
 
 
@@ -37,6 +37,10 @@ class Step:
         self._first_sample: dict[int, int] = {}  # where each lane's samples start in the batch
         enqueue(logits, outputs)
 
+    @property
+    def is_chained(self) -> bool:
+        return self.rows[0].chained
+
     def sample(self, samplers: Mapping[int, Sampler], masks: Masks, dropped: Set[int]) -> None:
         """Queue the sampling. It leaves the samplers as they are."""
         logits = self._logits
@@ -65,12 +69,14 @@ class Step:
         assert self._batch
         return self._batch.tokens[mx.array([self._first_sample[row.lane] for row in rows])]
 
-    def result(self) -> dict[int, list[Sample]]:
-        """Wait for this step alone, however much has been queued behind it."""
+    def result(self, next_step: "Step | None") -> dict[int, list[Sample]]:
+        """Wait for this step. `next_step` is the one that is queued behind it."""
         mx.eval(self._outputs)
         self._outputs = []
         if any(token_count(row) - row.drafted > 1 for row in self.rows):
-            mx.clear_cache()  # Each chunk of a prefill leaves temporaries of a new size.
+            # Each chunk of a prefill leaves temporaries of a new size. But a reply's first token
+            # must not wait for its second.
+            clear_pool(may_wait=next_step is None or not next_step.is_chained)
         if not self._batch:
             return {}
         samples = self._batch.read()

@@ -69,6 +69,25 @@ def test_kv_is_written_in_place_while_a_step_is_unread(name, mtp):
     assert extra_bytes_at_peak(lambda: decode_chained(engine, 8)) < one_buffer
 
 
+def test_nothing_but_a_result_waits_while_a_step_is_unread(monkeypatch):
+    engine, _ = empty_engine("mlx", "qwen3_5")
+    prefill = begin(engine, 0, RAW)
+    engine.launch([prefill])
+    waits = []
+    blocking = ["eval", "synchronize"]
+    if not mx.metal.is_available():
+        blocking.append("clear_cache")
+    for name in blocking:
+        monkeypatch.setattr(mx, name, lambda *arrays, name=name: waits.append(name))
+    engine.sample({}, set())
+    engine.checkpoint(0)
+    begin(engine, 1, RAW)
+    engine.launch([Row(0, (), True, chained=True)])
+    assert waits == []
+    engine.result()
+    assert waits == ["eval"]
+
+
 def test_a_decode_step_copies_each_window_once():
     engine, spec = gemma_with_window(4096)
     run_step(engine, [begin(engine, 0, RAW)])

@@ -17,6 +17,7 @@ from twinkv_common.model.sharding import Sharding
 from twinkv_common.model.stored_weights import is_mlx_conversion, stacked_experts
 from twinkv_common.model.tensors import Weight
 
+from ..device import clear_pool
 from .modules import LoadedWeight, Weights
 
 
@@ -44,7 +45,7 @@ def load_weights(files: list[Path], sharding: Sharding, rank: int, dtype: mx.Dty
         parts = [mx.contiguous(part) for part in parts]
         mx.eval(parts)
         loaded[name] = _describe(name, parts, sharding.local.weights[name].shape)
-    mx.clear_cache()
+    clear_pool(may_wait=True)
     return Weights(loaded)
 
 
