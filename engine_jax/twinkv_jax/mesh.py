@@ -1,101 +1,106 @@
 """Runs the engine's programs on one device, or on several at once.
 
-Every device array is then its ranks' own arrays end to end along axis 0, replicated ones too. So
-any program runs unchanged on each rank, and XLA adds no communication to what the model asks for.
+With several, every device array is the ranks' own arrays end to end along axis 0, even where they
+are equal. So any program runs unchanged on each rank, and XLA adds no communication of its own.
 """
 
-from collections.abc import Callable
-from functools import cache
-from inspect import signature
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from inspect import Parameter, signature
+from typing import Any, Generic, TypeVar, cast
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from twinkv_common.model.sharding import Sharding
-
 AXIS = "ranks"
-_OWN, _WHOLE = PartitionSpec(AXIS), PartitionSpec()  # type: ignore[no-untyped-call]
-F = TypeVar("F", bound=Callable[..., Any])
-_POSITIONS: dict[Any, tuple[list[int], list[int]]] = {}
+_PER_RANK = PartitionSpec(AXIS)  # type: ignore[no-untyped-call]
+_REPLICATED = PartitionSpec()  # type: ignore[no-untyped-call]
+
+Result = TypeVar("Result")
 
 
-def program(static: str = "", donate: str = "") -> Callable[[F], F]:
-    """`jax.jit`, which also notes these arguments for `Mesh.run`."""
+class Program(Generic[Result]):
+    """A compiled function of arrays. Its keyword-only parameters are static."""
 
-    def compiled(function: F) -> F:
-        names = list(signature(function).parameters)
-        fixed, donated = ([names.index(n) for n in given.split()] for given in (static, donate))
-        jitted = jax.jit(function, static_argnums=fixed, donate_argnums=donated)
-        _POSITIONS[jitted] = fixed, donated
-        return cast(F, jitted)
+    def __init__(self, function: Callable[..., Result], donate: str | None) -> None:
+        parameters = signature(function).parameters.values()
+        static = [each.name for each in parameters if each.kind is Parameter.KEYWORD_ONLY]
+        self.donated = [index for index, each in enumerate(parameters) if each.name == donate]
+        self.jitted = jax.jit(function, static_argnames=static, donate_argnums=self.donated)
 
-    return compiled
+    def __call__(self, *arrays: Any, **static: Any) -> Result:
+        """Call it from inside another program, which traces it only once for each shape."""
+        return cast(Result, self.jitted(*arrays, **static))
+
+
+def program(donate: str | None = None) -> Callable[[Callable[..., Result]], Program[Result]]:
+    """Make a function a `Program`, which updates the parameter named `donate` in place."""
+    return partial(Program, donate=donate)
 
 
 class Mesh:
-    def __init__(self, sharding: Sharding) -> None:
-        self.sharding, self.tp_size = sharding, sharding.tp_size
-        self.devices = jax.devices()[: self.tp_size]
-        self.placement = NamedSharding(jax.sharding.Mesh(self.devices, (AXIS,)), _OWN)
+    """The devices of the tensor-parallel ranks. Only the device thread uses it."""
 
-    def run(self, jitted: Callable[..., Any], *arguments: Any) -> Any:
-        """NumPy arrays among the arguments go whole to every rank."""
+    def __init__(self, tp_size: int) -> None:
+        self.tp_size = tp_size
+        self.devices = jax.devices()[:tp_size]
+        self.placement = NamedSharding(jax.sharding.Mesh(self.devices, (AXIS,)), _PER_RANK)
+
+    def run(self, program: Program[Result], *arrays: Any, **static: Any) -> Result:
+        """Queue a program on every rank. An argument that is a NumPy array goes whole to each."""
         if self.tp_size == 1:
-            return jitted(*arguments)
-        return self.spread(jitted, *arguments)(*arguments)
+            return program(*arrays, **static)
+        return cast(Result, self.sharded(program, *arrays, **static)(*arrays))
 
-    def spread(self, jitted: Callable[..., Any], *arguments: Any) -> Any:
-        leaves = jax.tree.leaves(
-            [a for n, a in enumerate(arguments) if n not in _POSITIONS[jitted][0]]
-        )
-        on_host = tuple(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves)
-        return _spread(self.placement.mesh, jitted, on_host)
+    def sharded(self, program: Program[Any], *arrays: Any, **static: Any) -> Any:
+        """The jitted function of `arrays` that runs a program on every rank."""
+        on_host = tuple(isinstance(array, np.ndarray | np.generic) for array in arrays)
+        return _shard_program(self.placement.mesh, program, on_host, **static)
 
-    def deal(
-        self, name: str, array: np.ndarray, then: Callable[[jax.Array], Any] | None = None
+    def place(
+        self,
+        part_for: Callable[[int], np.ndarray],
+        convert: Callable[[jax.Array], Any] = lambda placed: placed,
     ) -> Any:
-        """Each rank's part goes from the host straight to its device."""
-        finish = then or (lambda placed: placed)
+        """Send each rank's part from the host straight to its device, and convert it there."""
         if self.tp_size == 1:
-            return finish(jax.device_put(array))
+            return convert(jax.device_put(part_for(0)))
         parts = [
-            finish(jax.device_put(self.sharding.part(name, array, rank, np.concatenate), device))
+            convert(jax.device_put(part_for(rank), device))
             for rank, device in enumerate(self.devices)
         ]
-        return jax.tree.map(self._joined, *parts)
+        return jax.tree.map(self._join, *parts)
 
-    def collect(self, name: str, array: jax.Array) -> np.ndarray:
-        shards = sorted(array.addressable_shards, key=lambda s: self.devices.index(s.device))
-        parts = [np.asarray(shard.data) for shard in shards]
-        return np.asarray(self.sharding.whole(name, parts, np.concatenate))
+    def replicate(self, array: np.ndarray) -> jax.Array:
+        return cast(jax.Array, self.place(lambda rank: array))
+
+    def fetch_parts(self, array: jax.Array) -> Sequence[np.ndarray]:
+        """Wait for an array, and copy each rank's part of it to the host."""
+        by_device = {shard.device: shard.data for shard in array.addressable_shards}
+        return [np.asarray(by_device[device]) for device in self.devices]
 
     def first(self, array: jax.Array) -> jax.Array:
-        """One rank's copy of what all have."""
-        return array if self.tp_size == 1 else array.addressable_data(0)
+        """One rank's copy of an array that is equal on all of them."""
+        if self.tp_size == 1:
+            return array
+        return array.addressable_data(0)
 
-    def _joined(self, *parts: jax.Array) -> jax.Array:
-        shape = (len(parts[0]) * self.tp_size, *parts[0].shape[1:])
+    def _join(self, *parts: jax.Array) -> jax.Array:
+        length, *rest = parts[0].shape
+        shape = (length * self.tp_size, *rest)
         return jax.make_array_from_single_device_arrays(shape, self.placement, list(parts))
 
 
 @cache
-def _spread(mesh: Any, jitted: Callable[..., Any], on_host: tuple[bool, ...]) -> Any:
-    fixed, donated = _POSITIONS[jitted]
+def _shard_program(
+    mesh: jax.sharding.Mesh, program: Program[Any], on_host: tuple[bool, ...], **static: Any
+) -> Any:
+    def on_one_rank(*arrays: Any) -> Any:
+        return program(*arrays, **static)
 
-    def on_all(*arguments: Any) -> Any:
-        leaves, form = jax.tree.flatten(
-            [None if n in fixed else a for n, a in enumerate(arguments)]
-        )
-
-        def on_one(*own: Any) -> Any:
-            rebuilt = jax.tree.unflatten(form, own)
-            return jitted(*(arguments[n] if n in fixed else a for n, a in enumerate(rebuilt)))
-
-        specs = tuple(_WHOLE if whole else _OWN for whole in on_host)
-        return jax.shard_map(on_one, mesh=mesh, in_specs=specs, out_specs=_OWN, check_vma=False)(
-            *leaves
-        )
-
-    return jax.jit(on_all, static_argnums=fixed, donate_argnums=donated)
+    in_specs = tuple(_REPLICATED if from_host else _PER_RANK for from_host in on_host)
+    on_all_ranks = jax.shard_map(
+        on_one_rank, mesh=mesh, in_specs=in_specs, out_specs=_PER_RANK, check_vma=False
+    )
+    return jax.jit(on_all_ranks, donate_argnums=program.donated)

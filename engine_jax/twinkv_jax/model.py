@@ -1,244 +1,204 @@
-"""The forward pass of the Llama and Qwen families, as pure functions. Activations are float32."""
+"""The weights on the devices, and the order in which a forward pass runs its programs."""
 
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
 
-from twinkv_common.model.spec import ModelSpec
+from twinkv_common.model.layers import Attention
+from twinkv_common.model.sharding import Sharding
+from twinkv_common.model.sizing import Limits, round_up
 
-from .cache import PAGE, Cache, KvPool, Slots, from_bits, to_bits
-from .experts import mix
+from .cache.pool import PAGE
+from .cache.store import Cache
 from .kernels import Kernels
-from .mesh import program
-from .packed import Matrix
-from .weights import Tensors
+from .kernels.cuda.cudnn import HeadShape
+from .layers import attention, decoder, mtp
+from .layers.batch import Batch, BatchRow, Shape, pack_batch
+from .layers.decoder import LayerGroup, Pending
+from .mesh import Mesh
+from .weights.loader import load_weights
+
+# On a CPU, dispatching each group is a large share of a pass with this few tokens. Such a pass runs
+# all the layers as one program, at the price of a longer compile.
+_MOST_TOKENS_IN_ONE_PROGRAM = 4
 
 
-class Batch(NamedTuple):
-    """Where each row stands. A row of padding has a count of 0 and a lane past the last."""
+class Forward(NamedTuple):
+    """A forward pass that has been queued."""
 
-    lanes: Array  # [B]
-    starts: Array  # [B] tokens already cached
-    counts: Array  # [B] real tokens in this step
-    table: Array  # [B, pages]
-
-
-@program(static="kernels width")
-def begin(
-    kernels: Kernels, embedding: Matrix, packed: Array, width: int
-) -> tuple[Array, Batch, Array]:
-    """The tokens, the batch and the embeddings. One transfer brings each row's first two."""
-    tokens, (lanes, starts, counts) = packed[:, :width], packed[:, width : width + 3].T
-    batch = Batch(lanes, starts, counts, packed[:, width + 3 :])
-    return tokens, batch, kernels.embed(embedding, tokens)
+    shape: Shape
+    batch: Batch
+    hidden: jax.Array  # [B, T, width], from the last layer
+    # The rest is what the pass has left for `commit`.
+    pending: dict[int, Pending]  # by layer
+    pending_mtp: jax.Array | None
 
 
-class Recurrence(NamedTuple):
-    """A delta layer's inputs for some tokens: all that it takes to run them again."""
+class Model:
+    """Queues the programs that read the weights. Only the device thread uses it."""
 
-    qkv: Array  # as bits
-    a: Array
-    b: Array
+    def __init__(self, files: list[Path], sharding: Sharding, mesh: Mesh, limits: Limits) -> None:
+        self.mesh = mesh
+        self.spec = sharding.local
+        self.weights = load_weights(files, sharding, mesh, limits.dtype)
+        self.ends = self.weights.ends
+        self.kernels = Kernels.choose(limits, self._paged_head_shapes())
+        self.kernels.prepare_weights(self.weights)
+        self._draft_length = limits.draft
+        self._table_pages = round_up(limits.ctx, self.kernels.block) // PAGE
+        self._has_checkpoints = self.spec.checkpoint_bytes(limits.itemsize) > 0
 
+        depth = len(self.spec.layers)
+        size = next(size for size in (4, 3, 2, 1) if depth % size == 0)
+        self._groups = [self._group(first, first + size) for first in range(0, depth, size)]
+        self._all_layers = self._group(0, depth)
 
-@program(static="spec kernels tentative", donate="cache")
-def run_layers(
-    spec: ModelSpec,
-    kernels: Kernels,
-    tentative: bool,
-    layers: list[Tensors],
-    cache: Cache,
-    x: Array,
-    batch: Batch,
-) -> tuple[Array, Cache, list[Recurrence]]:
-    """A few consecutive layers. All such groups of a model share one compiled program.
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Run only one of the groups that share a program, which is enough to compile it."""
+        groups = self._groups
+        distinct = {}
+        for group in groups:
+            # Equal layers need different programs if their weights are packed differently.
+            weight_types = jax.tree.map(jax.typeof, self.weights.layers[group.indices])
+            distinct[group, repr(weight_types)] = group
+        self._groups = list(distinct.values())
+        try:
+            yield
+        finally:
+            self._groups = groups
 
-    If `tentative`, recurrent states stay as they were, and their inputs are returned for `replay`.
-    """
-    updated: Cache = []
-    inputs = []
-    for w, held in zip(layers, cache, strict=True):
-        if isinstance(held, KvPool):
-            x, held = attention_layer(spec, kernels, w, held, x, batch)
-        else:
-            assert isinstance(held, Slots)
-            x, after, recurrence = _delta_layer(spec, kernels, w, held, x, batch)
-            held = held if tentative else after
-            inputs += [recurrence] * tentative
-        updated.append(held)
-    return x, updated, inputs
+    def forward(
+        self,
+        cache: Cache,
+        rows: Sequence[BatchRow],
+        shape: Shape,
+        *,
+        last_tokens: jax.Array,
+        tentative: bool,
+    ) -> Forward:
+        """Append the rows' tokens. The pass needs `commit` before its lanes go on."""
+        tentative = tentative and self._has_checkpoints  # else both kinds are the same program
+        x, batch = self._embed(rows, shape, last_tokens)
+        pending = {}
+        for group in self._groups_for(shape):
+            x, cache.layers[group.indices], group_pending = self.mesh.run(
+                decoder.run_layers,
+                self.weights.layers[group.indices],
+                cache.layers[group.indices],
+                x,
+                batch,
+                group=group,
+                kernels=self.kernels,
+                tentative=tentative,
+            )
+            for index, layer_pending in enumerate(group_pending, group.indices.start):
+                if layer_pending is not None:
+                    pending[index] = layer_pending
+        pending_mtp = None
+        if self.spec.mtp:
+            cache.mtp, pending_mtp = self.mesh.run(
+                mtp.follow,
+                self.ends,
+                self.weights.mtp,
+                cache.mtp,
+                x,
+                batch,
+                spec=self.spec,
+                kernels=self.kernels,
+                tentative=tentative,
+            )
+        return Forward(shape, batch, hidden=x, pending=pending, pending_mtp=pending_mtp)
 
+    def last_hidden(self, forward: Forward) -> jax.Array:
+        """The hidden vector of each row's last token, as `[B, 1, width]`."""
+        return self.mesh.run(decoder.last_hidden, forward.hidden, forward.batch)
 
-@program(static="spec kernels", donate="slots")
-def replay(
-    spec: ModelSpec,
-    kernels: Kernels,
-    layers: list[Tensors],
-    slots: list[Slots],
-    inputs: list[Recurrence],
-    batch: Batch,
-) -> list[Slots]:
-    """Advance recurrent states over the first `batch.counts` tokens of a tentative step."""
-    return [
-        _recur(spec, kernels, *layer, batch)[1] for layer in zip(layers, slots, inputs, strict=True)
-    ]
-
-
-# Traced once for each shape, however many layers there are.
-@program(static="spec kernels")
-def attention_layer(
-    spec: ModelSpec, kernels: Kernels, w: Tensors, pool: KvPool, x: Array, batch: Batch
-) -> tuple[Array, KvPool]:
-    with jax.named_scope("attention"):
-        normed = rms_norm(x, w["input_layernorm.weight"], spec.norm_eps)
-        mixed, pool = _attention(spec, kernels, w, pool, normed, batch)
-    return _with_mlp(spec, kernels, w, x + kernels.total(mixed)), pool
-
-
-@program(static="spec kernels")
-def _delta_layer(
-    spec: ModelSpec, kernels: Kernels, w: Tensors, slots: Slots, x: Array, batch: Batch
-) -> tuple[Array, Slots, Recurrence]:
-    with jax.named_scope("delta_net"):
-        normed = rms_norm(x, w["input_layernorm.weight"], spec.norm_eps)
-        qkv, a, b, z = (
-            _linear(kernels, normed, w, f"linear_attn.in_proj_{n}") for n in ("qkv", *"abz")
+    def write_logits(self, hidden: jax.Array, buffer: jax.Array) -> jax.Array:
+        """Put the logits of `hidden [B, T, width]` in the first B rows of `buffer`."""
+        return self.mesh.run(
+            decoder.write_logits, self.ends, hidden, buffer, spec=self.spec, kernels=self.kernels
         )
-        # Rounded as the window stores them, so that a result does not depend on where chunks end.
-        inputs = Recurrence(to_bits(qkv, slots.window), a, b)
-        out, slots = _recur(spec, kernels, w, slots, inputs, batch)
-        out = rms_norm(out, w["linear_attn.norm.weight"], spec.norm_eps).reshape(z.shape)
-        mixed = _linear(kernels, out * jax.nn.silu(z), w, "linear_attn.out_proj")
-    return _with_mlp(spec, kernels, w, x + kernels.total(mixed)), slots, inputs
 
+    def commit(self, cache: Cache, forward: Forward, counts: Sequence[int]) -> None:
+        """Keep so many tokens of each row, which must be all unless the pass was tentative."""
+        if not forward.pending and forward.pending_mtp is None:
+            return
+        kept = np.zeros(forward.shape.rows, np.int32)
+        kept[: len(counts)] = counts
+        for group in self._groups:
+            members = range(group.indices.start, group.indices.stop)
+            indices = [index for index in members if index in forward.pending]
+            if not indices:
+                continue
+            states = self.mesh.run(
+                decoder.commit_layers,
+                [cache.layers[index] for index in indices],
+                [forward.pending[index] for index in indices],
+                forward.batch,
+                kept,
+                kernels=self.kernels,
+            )
+            for index, state in zip(indices, states, strict=True):
+                cache.layers[index] = state
+        if forward.pending_mtp is not None:
+            cache.mtp = self.mesh.run(
+                mtp.commit, cache.mtp, forward.pending_mtp, forward.batch, kept
+            )
 
-def _with_mlp(spec: ModelSpec, kernels: Kernels, w: Tensors, x: Array) -> Array:
-    with jax.named_scope("mlp"):
-        normed = rms_norm(x, w["post_attention_layernorm.weight"], spec.norm_eps)
-        if not spec.experts:
-            return x + kernels.total(_mlp(kernels, normed, w, "mlp"))
-        out = mix(spec.experts, kernels, w, normed)
-        if spec.mlp_width:
-            share = jax.nn.sigmoid(_linear(kernels, normed, w, "mlp.shared_expert_gate"))
-            out += share * _mlp(kernels, normed, w, "mlp.shared_expert")
-        return x + kernels.total(out)
-
-
-def _mlp(kernels: Kernels, x: Array, w: Tensors, name: str) -> Array:
-    gate, up = (_linear(kernels, x, w, f"{name}.{part}_proj") for part in ("gate", "up"))
-    return _linear(kernels, jax.nn.silu(gate) * up, w, f"{name}.down_proj")
-
-
-@program(static="spec", donate="pools")
-def move_tokens(
-    spec: ModelSpec, pools: list[KvPool], source: Array, target: Array, shift: Array
-) -> list[KvPool]:
-    """Copy KV between slots, given as `[2, n]` pages and offsets, turning keys by `shift`."""
-    moved = []
-    for keys, values in pools:
-        turned = _rotate(spec, from_bits(keys[*source])[None], shift[None], gain=1.0)[0]
-        keys = keys.at[*target].set(to_bits(turned, keys), mode="drop")
-        moved.append(KvPool(keys, values.at[*target].set(values[*source], mode="drop")))
-    return moved
-
-
-@program()
-def last_hidden(x: Array, counts: Array) -> Array:
-    return jnp.take_along_axis(x, jnp.maximum(counts - 1, 0)[:, None, None], axis=1)
-
-
-@program(static="kernels eps")
-def project(kernels: Kernels, eps: float, norm: Array, head: Matrix, x: Array) -> list[Array]:
-    """`B * T` rows of logits from `x [B, T, width]`."""
-    return list(kernels.logits(rms_norm(x.reshape(-1, x.shape[-1]), norm, eps), head))
-
-
-def _attention(
-    spec: ModelSpec, kernels: Kernels, w: Tensors, pool: KvPool, x: Array, batch: Batch
-) -> tuple[Array, KvPool]:
-    rows, count, _ = x.shape
-    q = _linear(kernels, x, w, "self_attn.q_proj").reshape(rows, count, spec.heads, -1)
-    k, v = (
-        _linear(kernels, x, w, f"self_attn.{name}_proj").reshape(rows, count, spec.kv_heads, -1)
-        for name in "kv"
-    )
-    q, gate = q[..., : spec.head_dim], q[..., spec.head_dim :]
-    if "self_attn.q_norm.weight" in w:
-        q = rms_norm(q, w["self_attn.q_norm.weight"], spec.norm_eps)
-        k = rms_norm(k, w["self_attn.k_norm.weight"], spec.norm_eps)
-    positions = batch.starts[:, None] + jnp.arange(count)
-    q, k = (_rotate(spec, part, positions, spec.rope.gain) for part in (q, k))
-
-    pages = jnp.take_along_axis(batch.table, positions // PAGE, axis=1, mode="clip")
-    pages = jnp.where(jnp.arange(count) < batch.counts[:, None], pages, len(pool.keys))
-    pool = KvPool(
-        *(
-            part.at[pages, positions % PAGE].set(to_bits(new, part), mode="drop")
-            for part, new in zip(pool, (k, v), strict=True)
+    def draft(
+        self, cache: Cache, rows: Sequence[BatchRow], shape: Shape, *, last_tokens: jax.Array
+    ) -> list[list[int]]:
+        """Wait for the MTP head's draft to follow each row's one token."""
+        _, batch = self._embed(rows, shape, last_tokens)
+        cache.mtp, drafts = self.mesh.run(
+            mtp.draft,
+            self.ends,
+            self.weights.mtp,
+            cache.mtp,
+            batch,
+            spec=self.spec,
+            kernels=self.kernels,
+            length=self._draft_length,
         )
-    )
-    grouped = q.reshape(rows, count, spec.kv_heads, -1, spec.head_dim)
-    lengths = batch.starts + batch.counts
-    out = kernels.attention(grouped, pool, batch.table, batch.starts, lengths).reshape(q.shape)
-    if gate.size:
-        out = out * jax.nn.sigmoid(gate)
-    return _linear(kernels, out.reshape(rows, count, -1), w, "self_attn.o_proj"), pool
+        return list(self.mesh.first(drafts).tolist()[: len(rows)])
 
-
-def _recur(
-    spec: ModelSpec, kernels: Kernels, w: Tensors, slots: Slots, given: Recurrence, batch: Batch
-) -> tuple[Array, Slots]:
-    d = spec.delta
-    assert d
-    rows, count, _ = given.qkv.shape
-    window = slots.window.at[batch.lanes].get(mode="clip")
-    inputs = jnp.concatenate([window, given.qkv], 1)
-    window = jax.vmap(partial(lax.dynamic_slice_in_dim, slice_size=d.kernel - 1))(
-        inputs, batch.counts
-    )
-    taps = w["linear_attn.conv1d.weight"][:, 0]
-    mixed = jax.nn.silu(
-        sum(from_bits(inputs[:, n : n + count]) * taps[:, n] for n in range(d.kernel))
-    )
-
-    q, k, v = jnp.split(mixed, [d.key_heads * d.key_dim, 2 * d.key_heads * d.key_dim], -1)
-    q, k = (
-        jnp.repeat(
-            _unit(part.reshape(rows, count, d.key_heads, -1)), d.value_heads // d.key_heads, 2
+    def move_tokens(
+        self, cache: Cache, *, source: np.ndarray, target: np.ndarray, shift: np.ndarray
+    ) -> None:
+        cache.layers = self.mesh.run(
+            attention.move_tokens, cache.layers, source, target, shift, layers=self.spec.layers
         )
-        for part in (q, k)
-    )
-    real = (jnp.arange(count) < batch.counts[:, None])[..., None]
-    rate = jax.nn.softplus(given.a + w["linear_attn.dt_bias"])
-    steps = (
-        q * d.key_dim**-0.5,
-        k,
-        v.reshape(rows, count, d.value_heads, -1),
-        jnp.where(real, -jnp.exp(w["linear_attn.A_log"]) * rate, 0),
-        jnp.where(real, jax.nn.sigmoid(given.b), 0),
-    )
-    out, matrix = kernels.delta_rule(steps, slots.matrix, batch.lanes)
-    return out, Slots(matrix, slots.window.at[batch.lanes].set(window, mode="drop"))
 
+    def _embed(
+        self, rows: Sequence[BatchRow], shape: Shape, last_tokens: jax.Array
+    ) -> tuple[jax.Array, Batch]:
+        return self.mesh.run(
+            decoder.embed,
+            self.ends.embedding,
+            last_tokens,
+            pack_batch(rows, shape, self._table_pages),
+            spec=self.spec,
+            kernels=self.kernels,
+            shape=shape,
+        )
 
-def _linear(kernels: Kernels, x: Array, w: Tensors, name: str) -> Array:
-    y = kernels.matmul(x, w[f"{name}.weight"])
-    return y + w[f"{name}.bias"] if f"{name}.bias" in w else y
+    def _group(self, start: int, stop: int) -> LayerGroup:
+        return LayerGroup(layers=self.spec.layers[start:stop], indices=slice(start, stop))
 
+    def _groups_for(self, shape: Shape) -> list[LayerGroup]:
+        if self.kernels.native and shape.rows * shape.tokens <= _MOST_TOKENS_IN_ONE_PROGRAM:
+            return [self._all_layers]
+        return self._groups
 
-def rms_norm(x: Array, weight: Array, eps: float) -> Array:
-    return x * lax.rsqrt((x * x).mean(-1, keepdims=True) + eps) * weight
-
-
-def _unit(x: Array) -> Array:
-    return x * lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
-
-
-def _rotate(spec: ModelSpec, x: Array, positions: Array, gain: float) -> Array:
-    angles = positions[:, :, None, None] * jnp.array(spec.rope.frequencies)
-    cos, sin = gain * jnp.cos(angles), gain * jnp.sin(angles)
-    first, second, rest = jnp.split(x, [angles.shape[-1], 2 * angles.shape[-1]], -1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
+    def _paged_head_shapes(self) -> set[HeadShape]:
+        mixers = [layer.mixer for layer in self.spec.all_layers]
+        return {
+            HeadShape(heads=mixer.heads, kv_heads=mixer.kv_heads, head_dim=mixer.head_dim)
+            for mixer in mixers
+            if isinstance(mixer, Attention) and not mixer.window
+        }

@@ -1,112 +1,191 @@
-"""Sampling on the device, one lane at a time, so that it compiles once for every batch size."""
+"""The host's side of sampling: each lane's settings, a step's orders, and reading the samples."""
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-from twinkv_common.engine import MAX_ALTERNATIVES, Sample, Sampling
+from twinkv_common.engine import Masks, Row, Sample, Sampling
+
+from .layers import sampler
+from .layers.sampler import NO_ORDER, NO_TOKEN, Logprobs, Order, Settings
+from .model import Model
 
 
-class _State(NamedTuple):
-    settings: Array  # the numbers that `_draw` unpacks
-    bias: Array  # [vocab]
-    in_prompt: Array  # [vocab]
-    counts: Array  # [vocab], of the reply's tokens
+@dataclass
+class _Reply:
+    settings: Sampling
+    length: int  # the tokens sampled so far, which fixes the next one's noise
+
+
+class _SampledRow(NamedTuple):
+    batch_index: int
+    lane: int
+    reply: _Reply  # the lane may have another by the time that the sample is read
+
+
+class _Arrays(NamedTuple):
+    """What comes to the host. The last two come only if some row asked for them."""
+
+    tokens: jax.Array  # [T, B]
+    logprobs: Logprobs | None = None
+    logits: jax.Array | None = None  # [B, T, vocab]
+
+
+class UnreadSamples(NamedTuple):
+    rows: list[_SampledRow]
+    arrays: _Arrays
 
 
 class Sampler:
-    def __init__(
-        self, s: Sampling, vocab: int, prompt: Sequence[int], reply: Sequence[int]
+    """Samples for every lane, from state that stays on the device. The device thread uses it."""
+
+    def __init__(self, model: Model, *, lanes: int, most_rows: int, vocab: int) -> None:
+        self._model = model
+        self._mesh = model.mesh
+        self._most_rows = most_rows
+        self._vocab = vocab
+        self._mask_bytes = -(-vocab // 8)
+        self._replies: dict[int, _Reply] = {}
+        # These two are reused from step to step. Their keys are the tokens in a row.
+        self._logits: dict[int, jax.Array] = {}
+        self._open_masks: dict[int, jax.Array] = {}
+        self._state = self._mesh.run(sampler.empty_state, lanes=lanes, vocab=vocab)
+
+    @property
+    def last_tokens(self) -> jax.Array:
+        """Each lane's latest sample, on the device. It is valid until the next `sample`."""
+        return self._state.last_tokens
+
+    def start(
+        self, lane: int, settings: Sampling, prompt: Sequence[int], reply: Sequence[int]
     ) -> None:
-        self._settings, self._drawn = s, len(reply)
-        self._any_token = jax.device_put(np.full(-(-vocab // 8), 255, np.uint8))
-        numbers = [s.temperature, s.top_k, s.top_p, s.min_p]
-        numbers += [s.repetition_penalty, s.presence_penalty, s.frequency_penalty]
-        bias, in_prompt = np.zeros(vocab, np.float32), np.zeros(vocab, bool)
-        bias[list(s.logit_bias)] = list(s.logit_bias.values())
-        if s.repetition_penalty != 1:
+        numbers = Settings[float](
+            temperature=settings.temperature,
+            top_k=settings.top_k,
+            top_p=settings.top_p,
+            min_p=settings.min_p,
+            repetition_penalty=settings.repetition_penalty,
+            presence_penalty=settings.presence_penalty,
+            frequency_penalty=settings.frequency_penalty,
+            has_bias=bool(settings.logit_bias),
+            wants_logprobs=settings.logprobs is not None,
+        )
+        bias = np.zeros(self._vocab, np.float32)
+        bias[list(settings.logit_bias)] = list(settings.logit_bias.values())
+        in_prompt = np.zeros(self._vocab, bool)
+        if settings.repetition_penalty != 1:
             in_prompt[list(prompt)] = True
-        counts = np.bincount(np.array(reply, np.int32), minlength=vocab).astype(np.float32)
-        self._state = _State(
-            *jax.device_put([np.array(numbers, np.float32), bias, in_prompt, counts])
+        counts = np.bincount(np.array(reply, np.int32), minlength=self._vocab).astype(np.float32)
+        self._state = self._mesh.run(
+            sampler.start_lane,
+            self._state,
+            np.int32(lane),
+            np.array(numbers, np.float32),
+            bias,
+            in_prompt,
+            counts,
         )
+        self._replies[lane] = _Reply(settings, len(reply))
 
-    def draw(self, logits: Array, mask: bytes | None) -> tuple[Any, ...]:
-        """Arrays on the device, for `finish` once they are on the host."""
-        key = np.array(self._settings.noise_key(self._drawn), np.uint32)
-        allowed = np.frombuffer(mask, np.uint8, len(self._any_token)) if mask else self._any_token
-        token, self._state = _draw(logits, self._state, key, allowed)
-        self._drawn += 1
-        scores = None if self._settings.logprobs is None else _logprobs(logits, token)
-        return token, scores, logits if self._settings.keep_logits else None
-
-    def finish(self, token: Any, scores: Any, logits: Any) -> Sample:
-        sample = Sample(int(token), logits=() if logits is None else logits.tolist())
-        if not scores:
-            return sample
-        best = list(zip(scores[2].tolist(), scores[1].tolist(), strict=True))
-        return sample._replace(
-            logprob=float(scores[0]), alternatives=best[: self._settings.logprobs]
+    def sample(self, hidden: jax.Array, rows: Mapping[int, Row], masks: Masks) -> UnreadSamples:
+        """Queue the samples of `rows`, whose keys are their indices in `hidden [B, T, width]`."""
+        positions = hidden.shape[1]
+        logits = self._model.write_logits(hidden, self._take_logits_buffer(positions))
+        self._state, tokens, logprobs = self._mesh.run(
+            sampler.sample,
+            self._state,
+            logits,
+            self._masks(positions, rows, masks),
+            self._orders(positions, rows, masks),
+            row_by_row=self._model.kernels.cpu,
         )
+        sampled = [
+            _SampledRow(index, row.lane, self._replies[row.lane]) for index, row in rows.items()
+        ]
+        for row in sampled:
+            row.reply.length += 1
+
+        arrays = _Arrays(tokens)
+        if any(row.reply.settings.logprobs is not None for row in sampled):
+            arrays = arrays._replace(logprobs=logprobs)
+        if any(row.reply.settings.keep_logits for row in sampled):
+            arrays = arrays._replace(logits=logits)
+        else:
+            self._logits[positions] = logits
+        return UnreadSamples(sampled, self._start_copy(arrays))
+
+    def read(self, unread: UnreadSamples) -> dict[int, list[Sample]]:
+        """Wait for the samples."""
+        arrays = jax.tree.map(np.asarray, unread.arrays)
+        by_lane = {}
+        for row in unread.rows:
+            count = int(np.count_nonzero(arrays.tokens[:, row.batch_index] != NO_TOKEN))
+            by_lane[row.lane] = [_read_sample(arrays, row, position) for position in range(count)]
+            row.reply.length += count - 1  # `sample` has counted the first
+        return by_lane
+
+    def _take_logits_buffer(self, positions: int) -> jax.Array:
+        if positions in self._logits:
+            return self._logits.pop(positions)
+        return self._mesh.run(sampler.empty_logits, shape=(self._most_rows, positions, self._vocab))
+
+    def _orders(self, positions: int, rows: Mapping[int, Row], masks: Masks) -> np.ndarray:
+        orders = np.full((positions, self._most_rows, len(NO_ORDER)), NO_ORDER, np.int64)
+        for index, row in rows.items():
+            reply = self._replies[row.lane]
+            draft = row.tokens[1 : 1 + row.drafted]
+            for position, drafted_token in enumerate([*draft, NO_TOKEN]):
+                key_high, key_low = reply.settings.noise_key(reply.length + position)
+                orders[position, index] = Order(
+                    lane=row.lane,
+                    row=index,
+                    position=position,
+                    key_high=key_high,
+                    key_low=key_low,
+                    draft=drafted_token,
+                    has_mask=bool(masks.get(row.lane)),
+                )
+        return orders.astype(np.int32)  # the keys' top bits become signs
+
+    def _masks(self, positions: int, rows: Mapping[int, Row], masks: Masks) -> jax.Array:
+        if any(masks.get(row.lane) for row in rows.values()):
+            packed = self._allow_all(positions)
+            for index, row in rows.items():
+                for position, mask in enumerate(masks.get(row.lane, ())[:positions]):
+                    packed[index, position] = np.frombuffer(mask, np.uint8, self._mask_bytes)
+            return self._mesh.replicate(packed)
+        # Most steps have no mask, and send none.
+        if positions not in self._open_masks:
+            self._open_masks[positions] = self._mesh.replicate(self._allow_all(positions))
+        return self._open_masks[positions]
+
+    def _allow_all(self, positions: int) -> np.ndarray:
+        return np.full((self._most_rows, positions, self._mask_bytes), 0xFF, np.uint8)
+
+    def _start_copy(self, arrays: _Arrays) -> _Arrays:
+        """Have the device send the arrays as soon as they exist, ahead of any later step."""
+        on_first_rank: _Arrays = jax.tree.map(self._mesh.first, arrays)
+        for array in jax.tree.leaves(on_first_rank):
+            array.copy_to_host_async()
+        return on_first_rank
 
 
-@partial(jax.jit, donate_argnames="state")
-def _draw(logits: Array, state: _State, key: Array, mask: Array) -> tuple[Array, _State]:
-    temperature, top_k, top_p, min_p, repetition, presence, frequency = state.settings
-    in_reply = state.counts > 0
-    penalised = jnp.where(logits > 0, logits / repetition, logits * repetition)
-    logits = jnp.where(state.in_prompt | in_reply, penalised, logits)
-    logits = logits - presence * in_reply - frequency * state.counts + state.bias
-    logits = jnp.where(jnp.unpackbits(mask, count=len(logits), bitorder="little"), logits, -jnp.inf)
-
-    def at_random() -> Array:
-        scaled = (logits - logits.max()) / temperature
-        odds = jnp.exp(scaled)  # the likeliest token has 1
-        odds = lax.cond(
-            top_k > 0, lambda: _keep_top(odds, jnp.ones_like(odds), top_k), lambda: odds
+def _read_sample(arrays: _Arrays, row: _SampledRow, position: int) -> Sample:
+    settings = row.reply.settings
+    at = (position, row.batch_index)
+    sample = Sample(int(arrays.tokens[at]))
+    if settings.keep_logits:
+        assert arrays.logits is not None
+        sample = sample._replace(logits=arrays.logits[row.batch_index, position].tolist())
+    if settings.logprobs is not None:
+        assert arrays.logprobs is not None
+        tokens = arrays.logprobs.top_tokens[at][: settings.logprobs].tolist()
+        logprobs = arrays.logprobs.top_logprobs[at][: settings.logprobs].tolist()
+        sample = sample._replace(
+            logprob=float(arrays.logprobs.chosen[at]),
+            alternatives=list(zip(tokens, logprobs, strict=True)),
         )
-        odds = lax.cond(top_p < 1, lambda: _keep_top(odds, odds, top_p * odds.sum()), lambda: odds)
-        allowed = (odds > 0) & (odds >= min_p)
-        return jnp.where(allowed, scaled + _gumbel(key, len(logits)), -jnp.inf).argmax()
-
-    token = lax.cond(temperature > 0, at_random, logits.argmax)
-    return token, state._replace(counts=state.counts.at[token].add(1))
-
-
-@jax.jit
-def _logprobs(logits: Array, token: Array) -> tuple[Array, Array, Array]:
-    """The token's logprob, then the likeliest tokens' logprobs and ids."""
-    values = jax.nn.log_softmax(logits)
-    best, ids = lax.top_k(values, min(MAX_ALTERNATIVES, len(values)))
-    return values[token], best, ids
-
-
-def _keep_top(odds: Array, worth: Array, enough: Array) -> Array:
-    """Zero all but the highest odds whose `worth` adds up to `enough`, ties included.
-
-    Positive floats order as their bits do, so the cut is found bit by bit, with no sort.
-    """
-    bits = lax.bitcast_convert_type(odds, jnp.int32)
-
-    def refine(step: Array, cut: Array) -> Array:
-        higher = cut | (1 << (29 - step))
-        kept = jnp.where(bits >= higher, worth, 0).sum()
-        return jnp.where((kept >= enough) & (kept > 0), higher, cut)
-
-    return jnp.where(bits >= lax.fori_loop(0, 30, refine, jnp.int32(0)), odds, 0)
-
-
-def _gumbel(key: Array, size: int) -> Array:
-    """Noise from a hash of the key and the token id: the MLX engine draws the very same."""
-    x = jnp.arange(size, dtype=jnp.uint32)
-    for word in key:
-        x = x ^ word
-        x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
-        x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
-        x = x ^ (x >> 16)
-    return -jnp.log(-jnp.log(((x >> 9) + 0.5) / 2**23))
+    return sample

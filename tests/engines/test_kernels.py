@@ -7,10 +7,10 @@ import pytest
 from tests.support.engine_checks import worst_error
 from tests.support.models import CACHE_DIR, load_engine, source_of
 from twinkv_common.model.quantization import Packing
-from twinkv_jax.cache import PAGE, KvPool
-from twinkv_jax.kernels import Kernels, fused, native, xla
-from twinkv_jax.packed import pack, unpack
-from twinkv_server.model_files import ModelFiles
+from twinkv_jax.cache.pool import PAGE, KvPool
+from twinkv_jax.kernels import Kernels, cpu, xla
+from twinkv_jax.kernels.cuda import cudnn
+from twinkv_jax.weights.packed import pack, unpack
 from twinkv_server.runtime.backends import select_backend
 
 KINDS = {"native": Kernels(True, 128, native=True), "gpu": Kernels(False, 128)}
@@ -20,7 +20,7 @@ rng = np.random.default_rng(0)
 @pytest.fixture(autouse=True, scope="module")
 def built():
     select_backend("jax", CACHE_DIR)
-    assert native.load()
+    assert cpu.load()
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -55,8 +55,8 @@ def test_attention_reads_only_the_live_tokens_of_its_own_pages(kind, count, grou
     for row in range(2):
         for t in range(lengths[row] - starts[row]):
             keys, values = kv[:, row, : starts[row] + t + 1].astype(np.float64)
-            odds = np.exp(np.einsum("hgd,shd->hgs", queries[row, t], keys) * dim**-0.5)
-            expected = np.einsum("hgs,shd->hgd", odds / odds.sum(-1, keepdims=True), values)
+            probs = np.exp(np.einsum("hgd,shd->hgs", queries[row, t], keys) * dim**-0.5)
+            expected = np.einsum("hgs,shd->hgd", probs / probs.sum(-1, keepdims=True), values)
             np.testing.assert_allclose(ours[row, t], expected, atol=1e-4)
 
 
@@ -68,17 +68,17 @@ def test_plain_xla_matches_transformers(name, monkeypatch):
 
 def test_with_no_compiler_the_kernels_are_left_out_with_a_warning(monkeypatch, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert not native.load.__wrapped__()
+    assert not cpu.load.__wrapped__()
     assert "no-such-compiler" in caplog.text
 
 
 def test_fused_attention_is_used_only_if_it_runs_and_agrees(monkeypatch):
-    spec = ModelFiles.find(source_of("qwen3")).spec
-    assert not fused.works(spec, 64)  # there is no cuDNN here
-    monkeypatch.setattr(fused, "attend", lambda *given: xla.attend(*given))
-    assert fused.works(spec, 64)
-    monkeypatch.setattr(fused, "attend", lambda q, k, v, seen: xla.attend(q, k, v, seen | True))
-    assert not fused.works(spec, 64)
+    shape = cudnn.HeadShape(heads=4, kv_heads=2, head_dim=16)
+    assert not cudnn.works(shape, 64)  # there is no cuDNN here
+    monkeypatch.setattr(cudnn, "attend", lambda *given: xla.attend(*given))
+    assert cudnn.works(shape, 64)
+    monkeypatch.setattr(cudnn, "attend", lambda q, k, v, seen: xla.attend(q, k, v, seen | True))
+    assert not cudnn.works(shape, 64)
 
 
 def test_denormals_give_the_same_bits_on_every_thread():

@@ -7,8 +7,9 @@ from dataclasses import replace
 import jax
 import pytest
 
-from tests.support.abstract import SPEC, trace
+from tests.support.abstract import LANES, SPEC, trace
 from tests.support.configs import CONFIG_27B
+from twinkv_common.model.families import gemma3
 from twinkv_common.model.spec import ModelSpec
 from twinkv_jax.kernels import Kernels
 
@@ -16,8 +17,8 @@ GPU = Kernels(cpu=False, block=4096)
 LONG = 102_400
 DECODE, PREFILL, DRAFTS = (4, 1), (1, 2048), (4, 4)
 STEPS = {
-    **dict.fromkeys(["begin", "project", "guess", "copy", "save", "restore"], (DECODE,)),
-    **dict.fromkeys(["verify", "replay"], (DRAFTS,)),
+    **dict.fromkeys(["embed", "logits", "draft", "copy", "save", "load"], (DECODE,)),
+    **dict.fromkeys(["verify", "commit", "sample"], (DRAFTS,)),
     **dict.fromkeys(["layers", "follow"], (DECODE, PREFILL)),
 }
 
@@ -29,7 +30,7 @@ def for_cuda(traced):
 @pytest.mark.parametrize(
     ("name", "shape", "bits"),
     [(name, shape, None) for name in STEPS for shape in STEPS[name]]
-    + [("layers", (1, 1), 4), ("layers", PREFILL, 8), ("begin", DECODE, 4)],
+    + [("layers", (1, 1), 4), ("layers", PREFILL, 8), ("embed", DECODE, 4)],
 )
 def test_each_step_lowers_for_cuda_and_donates_its_cache(name, shape, bits):
     traced, updated = trace(name, SPEC.quantized(bits), GPU, LONG, shape)
@@ -65,10 +66,10 @@ def test_once_compiled_the_cache_is_aliased_and_temporaries_ignore_the_context(n
     assert temporaries[1] - temporaries[0] < 64 << 10
 
 
-@pytest.mark.parametrize("name", ["begin", "layers", "project"])
+@pytest.mark.parametrize("name", ["embed", "layers", "logits"])
 def test_on_eight_devices_a_decode_step_exchanges_only_activations(name):
     traced, updated = trace(name, SPEC, GPU, LONG, DECODE, tp_size=8)
-    assert "all_reduce" in for_cuda(traced) or name == "project"
+    assert "all_reduce" in for_cuda(traced) or name == "logits"
     compiled = traced.lower().compile()
     pattern = (
         r"= \(?\w+\[([\d,]*)\].* (all-\w+|all-to-all|collective-\w+|reduce-scatter)(?:-start)?\("
@@ -79,13 +80,22 @@ def test_on_eight_devices_a_decode_step_exchanges_only_activations(name):
     }
     rows = DECODE[0]
     expected = (
-        ("all-gather", rows * SPEC.vocab)
-        if name == "project"
-        else ("all-reduce", rows * SPEC.width)
+        ("all-gather", rows * SPEC.vocab) if name == "logits" else ("all-reduce", rows * SPEC.width)
     )
     assert exchanged == {expected}
     sizes = (leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(updated))
     assert compiled.memory_analysis().alias_size_in_bytes == sum(sizes)
+
+
+@pytest.mark.parametrize("name", ["layers", "commit"])
+def test_a_decoded_token_does_not_copy_every_lanes_window(name):
+    config = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+    spec = gemma3.read(config | {"sliding_window": 1024, "sliding_window_pattern": 2})
+    traced, _ = trace(name, spec, GPU, 8192, (1, 1))
+    assert for_cuda(traced)
+    ring = rf"= u16\[{LANES},1024,4,256\]\S* (\w+)\("
+    operations = set(re.findall(ring, traced.lower().compile().as_text()))
+    assert "parameter" in operations and "copy" not in operations
 
 
 def test_a_decoded_token_costs_its_active_experts_and_no_others():

@@ -1,82 +1,125 @@
-"""The 27B hybrid as shapes alone, and every program of the JAX engine over them."""
+"""A large model as shapes alone, and every program of the JAX engine over them."""
 
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import ShapeDtypeStruct as Shape
+from jax import ShapeDtypeStruct as Abstract
 
 from tests.support.configs import CONFIG_27B
 from twinkv_common.model.sharding import Sharding
 from twinkv_common.model.spec import ModelSpec
-from twinkv_jax import cache, model, mtp
-from twinkv_jax.mesh import Mesh
-from twinkv_jax.packed import pack
-from twinkv_jax.weights import Weights
+from twinkv_jax.cache import store
+from twinkv_jax.cache.pool import PAGE
+from twinkv_jax.layers import decoder, mtp, sampler
+from twinkv_jax.layers.batch import Shape, pack_batch
+from twinkv_jax.mesh import Mesh, Program
+from twinkv_jax.weights.loader import Weights
+from twinkv_jax.weights.packed import pack
 
 SPEC = replace(ModelSpec.from_config(CONFIG_27B), mtp=True)
+LANES = 4
+GROUP = slice(0, 4)
+
+
+class Call(NamedTuple):
+    program: Program
+    arrays: tuple
+    static: dict[str, Any]
+
+    def outputs(self):
+        return self.program.jitted.eval_shape(*self.arrays, **self.static)
+
+
+def call(program, *arrays, **static):
+    return Call(program, arrays, static)
 
 
 def integers(*shape):
-    return Shape(shape, jnp.int32)
+    return Abstract(shape, jnp.int32)
 
 
 def weights(spec):
     tensors = {
-        name: Shape(shape, jnp.float32 if len(shape) == 1 or "conv1d" in name else jnp.bfloat16)
-        for name, shape in spec.tensor_shapes().items()
+        name: Abstract(weight.shape, jnp.bfloat16 if weight.role == "matrix" else jnp.float32)
+        for name, weight in spec.weights.items()
     }
     for name, packing in spec.packed_at_load().items():
         tensors[name] = pack.eval_shape(tensors[name], packing)
     return Weights.arrange(spec, tensors)
 
 
-def programs(spec, kernels, ctx, rows, width):
-    """By name: the program, its arguments, and the part of the cache that it updates in place."""
-    w, pages, net = weights(spec), ctx // cache.PAGE, (spec, kernels)
-    held = cache.empty_cache.eval_shape(spec, 2 * pages, 4, 2)
-    batch = model.Batch(*[integers(rows)] * 3, integers(rows, pages))
-    tokens, x = integers(rows, width), Shape((rows, width, spec.width), jnp.float32)
-    pools = [layer for layer in held if isinstance(layer, cache.KvPool)]
-    live = [layer for layer in held if not isinstance(layer, cache.KvPool)]
-    saved = integers(-(-spec.checkpoint_bytes(2) // (cache.PAGE * spec.token_bytes(2))))
-    head, layers = w._replace(layers=[]), (w.layers[:4], held[:4], x, batch)
-    gates = Shape((rows, width, spec.delta.value_heads), jnp.float32)
-    inputs = [
-        model.Recurrence(Shape((rows, width, spec.delta.conv_width), jnp.uint16), gates, gates)
-    ] * 3
+def find_call(name, spec, vocab, kernels, ctx, shape):
+    """One of the programs, with its arguments for one rank. `vocab` is the whole model's."""
+    ends, layer_weights, mtp_weights = weights(spec)
+    model = {"spec": spec, "kernels": kernels}
+    pages = ctx // PAGE
+    states = call(store.empty_states, spec=spec, pages=2 * pages, lanes=LANES, itemsize=2).outputs()
+    by_layer = [{} for _ in spec.all_layers]
+    for key, state in states.items():
+        by_layer[key.layer][key.name] = state
+    pools = {key: state for key, state in states.items() if spec.states[key].per_token}
+    lane_states = {key: state for key, state in states.items() if key not in pools}
+    saved = integers(-(-spec.checkpoint_bytes(2) // (PAGE * spec.token_bytes(2))))
+
+    packed = integers(*pack_batch([], shape, pages).shape)
+    embed = call(decoder.embed, ends.embedding, integers(LANES), packed, shape=shape, **model)
+    x, batch = with_kernels(embed, sharded=False).outputs()
+
+    def layers(tentative):
+        group = decoder.LayerGroup(spec.layers[GROUP], GROUP)
+        arrays = (layer_weights[GROUP], by_layer[GROUP], x, batch)
+        return call(decoder.run_layers, *arrays, group=group, kernels=kernels, tentative=tentative)
+
+    def commit():
+        _, layer_states, pending = with_kernels(layers(True), sharded=False).outputs()
+        waiting = [index for index, each in enumerate(pending) if each is not None]
+        arrays = ([layer_states[i] for i in waiting], [pending[i] for i in waiting], batch)
+        return call(decoder.commit_layers, *arrays, integers(shape.rows), kernels=kernels)
+
+    logits = Abstract((LANES, shape.tokens, vocab), jnp.float32)
+
+    def sample():
+        state = call(sampler.empty_state, lanes=LANES, vocab=vocab).outputs()
+        masks = Abstract((LANES, shape.tokens, vocab // 8), jnp.uint8)
+        orders = integers(shape.tokens, LANES, len(sampler.Order._fields))
+        return call(sampler.sample, state, logits, masks, orders, row_by_row=kernels.cpu)
+
+    head = (ends, mtp_weights, by_layer[-1])
     return {
-        "begin": (
-            model.begin,
-            (kernels, w.embedding, integers(rows, width + 3 + pages), width),
-            [],
-        ),
-        "layers": (model.run_layers, (*net, False, *layers), held[:4]),
-        "verify": (model.run_layers, (*net, True, *layers), held[:4]),
-        "replay": (model.replay, (*net, w.layers[:3], held[:3], inputs, batch), held[:3]),
-        "project": (model.project, (kernels, 1e-6, w.norm, w.head, x), []),
-        "follow": (mtp.follow, (*net, head, *held[-2:], tokens, x, batch), held[-2]),
-        "guess": (mtp.guess, (*net, 3, head, *held[-2:], tokens, batch), held[-2]),
-        "copy": (cache.copy_page, (pools, integers(), integers()), pools),
-        "save": (cache.save_lane, (pools, live, integers(), saved), pools),
-        "restore": (cache.restore_lane, (pools, live, integers(), saved), live),
-    }
+        "embed": lambda: embed,
+        "layers": lambda: layers(False),
+        "verify": lambda: layers(True),
+        "commit": commit,
+        "logits": lambda: call(decoder.write_logits, ends, x, logits, **model),
+        "sample": sample,
+        "follow": lambda: call(mtp.follow, *head, x, batch, tentative=False, **model),
+        "draft": lambda: call(mtp.draft, *head, batch, length=3, **model),
+        "copy": lambda: call(store.copy_page, pools, integers(), integers()),
+        "save": lambda: call(store.save_lane, pools, lane_states, integers(), saved),
+        "load": lambda: call(store.load_lane, pools, lane_states, integers(), saved),
+    }[name]()
+
+
+def with_kernels(found, **changes):
+    kernels = found.static["kernels"]._replace(**changes)
+    return found._replace(static=found.static | {"kernels": kernels})
 
 
 def trace(name, spec, kernels, ctx, shape, tp_size=1):
     """The traced program, and one device's part of what it updates in place."""
-    mesh = Mesh(Sharding(spec, tp_size))
-    kernels = kernels._replace(spread=tp_size > 1)
-    program, arguments, updated = programs(mesh.sharding.local, kernels, ctx, *shape)[name]
+    kernels = kernels._replace(sharded=tp_size > 1)
+    local = Sharding(spec, tp_size).local
+    program, arrays, static = find_call(name, local, spec.vocab, kernels, ctx, Shape(*shape))
+    updated = [arrays[index] for index in program.donated]
     if tp_size == 1:
-        return program.trace(*arguments), updated
+        return program.jitted.trace(*arrays, **static), updated
+    mesh = Mesh(tp_size)
 
-    def on_all(leaf):
-        if not isinstance(leaf, Shape):
-            return leaf
-        return Shape(
-            (tp_size * leaf.shape[0], *leaf.shape[1:]), leaf.dtype, sharding=mesh.placement
-        )
+    def on_all_ranks(leaf):
+        shape = (tp_size * leaf.shape[0], *leaf.shape[1:])
+        return Abstract(shape, leaf.dtype, sharding=mesh.placement)
 
-    arguments = jax.tree.map(on_all, arguments)
-    return mesh.spread(program, *arguments).trace(*arguments), updated
+    arrays = jax.tree.map(on_all_ranks, arrays)
+    return mesh.sharded(program, *arrays, **static).trace(*arrays), updated

@@ -1,10 +1,11 @@
-"""The one seam for kernels: the model calls `Kernels`, and nothing else knows the device.
+"""The one seam for kernels: the layers call `Kernels`, which picks the code for the device.
 
 Shapes: B rows, T new tokens, H heads, G query heads per KV head, D head size (K and V for the
-delta rule's keys and values), S tokens in a block of pages.
+delta rule's keys and values), S tokens that are attended to.
 """
 
 import os
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,65 +13,81 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from twinkv_common.model.sizing import Limits, round_up
-from twinkv_common.model.spec import ModelSpec
 
-from ..cache import PAGE, KvPool
+from ..cache.pool import PAGE, KvPool, read_lanes, write_lanes
 from ..mesh import AXIS
-from ..packed import Matrix, take_rows
-from . import fused, native, xla
+from ..weights.packed import Matrix, row_count, select, unpack
+from . import cpu, xla
+from .cuda import cudnn
+
+_CPU_BLOCK = 256
+_GPU_BLOCK = 4096  # each turn of the attention loop costs a GPU a round trip to the host
+_GPU_EXPERT_TILES = 64
 
 
 class Kernels(NamedTuple):
+    """The choice of kernels. It is a static argument of the programs."""
+
     cpu: bool
-    block: int  # tokens that attention reads at a time
-    native: bool = False
-    fused: bool = False  # cuDNN's attention, for prefill
-    spread: bool = False  # over several ranks
+    block: int  # the tokens that attention reads at a time
+    native: bool = False  # the C++ kernels for a CPU
+    fused: bool = False  # cuDNN's fused attention, for prefill
+    sharded: bool = False  # whether there are several ranks
 
     @staticmethod
-    def choose(spec: ModelSpec, limits: Limits) -> "Kernels":
-        tuned, whole = os.environ.get("TWINKV_KERNELS") != "xla", round_up(limits.ctx, PAGE)
+    def choose(limits: Limits, attention_shapes: Iterable[cudnn.HeadShape]) -> "Kernels":
+        tuned = os.environ.get("TWINKV_KERNELS") != "xla"
+        context = round_up(limits.ctx, PAGE)
+        sharded = limits.tp_size > 1
         if jax.default_backend() == "cpu":
-            return Kernels(
-                True, min(256, whole), tuned and native.load(), spread=limits.tp_size > 1
-            )
-        # On a GPU each turn of the attention loop costs a round trip to the host.
-        block = min(4096, whole)
-        suits = tuned and limits.dtype == "bfloat16"
-        return Kernels(
-            False, block, fused=suits and fused.works(spec, block), spread=limits.tp_size > 1
+            block = min(_CPU_BLOCK, context)
+            return Kernels(cpu=True, block=block, native=tuned and cpu.load(), sharded=sharded)
+        block = min(_GPU_BLOCK, context)
+        fused = (
+            tuned
+            and limits.dtype == "bfloat16"
+            and all(cudnn.works(shape, block) for shape in attention_shapes)
         )
+        return Kernels(cpu=False, block=block, fused=fused, sharded=sharded)
 
-    def settle(self, arrays: Any) -> None:
-        """Called with the weights, once they are loaded."""
-        if self.native and not self.spread:
-            native.use_huge_pages(arrays)
+    def prepare_weights(self, weights: Any) -> None:
+        """Call this once, when the weights are loaded."""
+        if self.native and not self.sharded:
+            cpu.use_huge_pages(weights)
 
     @property
-    def tiles_at_once(self) -> int | None:
-        """Of experts. A CPU is kept busy by one."""
-        return None if self.cpu else 64
+    def expert_tiles_at_once(self) -> int | None:
+        """None is one at a time, which keeps a CPU busy."""
+        return None if self.cpu else _GPU_EXPERT_TILES
 
-    def total(self, x: Array) -> Array:
+    def all_reduce(self, x: Array) -> Array:
         """The sum of the ranks' parts of a block's output."""
-        return lax.psum(x, AXIS) if self.spread else x  # type: ignore[no-untyped-call]
+        if not self.sharded:
+            return x
+        total: Array = lax.psum(x, AXIS)  # type: ignore[no-untyped-call]
+        return total
 
     def embed(self, embedding: Matrix, tokens: Array) -> Array:
-        if not self.spread:
-            return take_rows(embedding, tokens)
-        size = len(jax.tree.leaves(embedding)[0])
-        is_own = tokens // size == lax.axis_index(AXIS)
-        return self.total(jnp.where(is_own[..., None], take_rows(embedding, tokens % size), 0))
+        if not self.sharded:
+            return unpack(select(embedding, tokens)).astype(jnp.float32)
+        rank, row = jnp.divmod(tokens, row_count(embedding))
+        vectors = unpack(select(embedding, row)).astype(jnp.float32)
+        is_here = rank == lax.axis_index(AXIS)
+        return self.all_reduce(jnp.where(is_here[..., None], vectors, 0))
 
     def logits(self, x: Array, head: Matrix) -> Array:
-        own = self.matmul(x, head)
-        return lax.all_gather(own, AXIS, axis=own.ndim - 1, tiled=True) if self.spread else own
+        """The logits of the whole vocabulary, on every rank."""
+        logits = self.matmul(x, head)
+        if not self.sharded:
+            return logits
+        gathered: Array = lax.all_gather(logits, AXIS, axis=logits.ndim - 1, tiled=True)
+        return gathered
 
     def matmul(self, x: Array, weight: Matrix) -> Array:
         """`x [..., in]` by `weight [out, in]`, accumulated in float32."""
         flat = x.reshape(-1, x.shape[-1])
-        if self.native and native.can_multiply(weight):
-            product = native.matmul(flat, weight)
+        if self.native and cpu.can_multiply(weight):
+            product = cpu.matmul(flat, weight)
         else:
             product = xla.matmul(flat, weight, weight_first=self.cpu)
         return jnp.reshape(product, (*x.shape[:-1], -1))
@@ -78,18 +95,30 @@ class Kernels(NamedTuple):
     def attention(
         self, queries: Array, pool: KvPool, table: Array, starts: Array, lengths: Array
     ) -> Array:
-        """Causal attention of `queries [B,T,H,G,D]`, at `starts`, over `lengths` cached tokens."""
-        if self.native and queries.shape[-1] % 8 == 0:
-            return native.paged_attention(queries, pool, table, starts, lengths)
-        is_fused = self.fused and queries.shape[1] >= fused.FEWEST_QUERIES
-        attend = fused.attend if is_fused else xla.attend
-        return xla.paged_attention(queries, pool, table, starts, lengths, self.block, attend)
+        """Causal attention of `queries [B,T,H,G,D]`, at `starts`, over `lengths` cached tokens.
+
+        The scores are divided by the square root of D.
+        """
+        _, count, _, _, dim = queries.shape
+        if self.native and dim % 8 == 0:
+            return cpu.paged_attention(queries, pool, table, starts, lengths)
+        attend: xla.Attend = xla.attend
+        if self.fused and count >= cudnn.FEWEST_QUERIES:
+            attend = cudnn.attend
+        return xla.paged_attention(
+            queries, pool, table, starts, lengths, block=self.block, attend=attend
+        )
+
+    def masked_attention(self, queries: Array, keys: Array, values: Array, seen: Array) -> Array:
+        """As `attention`, over those of `keys [B,S,H,D]` that `seen [B,T,S]` shows each query."""
+        output, _ = xla.attend(xla.scale_queries(queries, keys.dtype), keys, values, seen)
+        return output
 
     def delta_rule(
-        self, inputs: tuple[Array, Array, Array, Array, Array], states: Array, lanes: Array
+        self, inputs: xla.DeltaInputs, states: Array, lanes: Array
     ) -> tuple[Array, Array]:
         """As `xla.delta_rule`, on these lanes of `states`. A lane past the last is padding."""
         if self.native:
-            return native.delta_rule(inputs, states, lanes)
-        outputs, after = xla.delta_rule(*inputs, states.at[lanes].get(mode="clip"))
-        return outputs, states.at[lanes].set(after, mode="drop")
+            return cpu.delta_rule(inputs, states, lanes)
+        outputs, advanced = xla.delta_rule(inputs, read_lanes(states, lanes))
+        return outputs, write_lanes(states, lanes, advanced)

@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...cache import KvPool
-from ...packed import Matrix, Packed
+from ...cache.pool import KvPool
+from ...weights.packed import Matrix, Packed
+from ..xla import DeltaInputs
 
 
 def can_multiply(weight: Matrix) -> bool:
@@ -36,10 +37,11 @@ def paged_attention(
     return call(queries, pool.keys, pool.values, table, starts, lengths)
 
 
-def delta_rule(inputs: tuple[Array, ...], states: Array, lanes: Array) -> tuple[Array, Array]:
+def delta_rule(inputs: DeltaInputs, states: Array, lanes: Array) -> tuple[Array, Array]:
     """Returns the outputs, and `states` with these lanes advanced in place."""
-    queries, keys, values, log_decay, beta = inputs
     # Argument 5 and result 1 are the states.
-    call = jax.ffi.ffi_call("twinkv_delta_rule", [values, states], input_output_aliases={5: 1})
-    outputs, states = call(queries, keys, values, log_decay, beta, states, lanes)
+    call = jax.ffi.ffi_call("twinkv_delta_rule", [inputs.v, states], input_output_aliases={5: 1})
+    outputs, states = call(
+        inputs.q, inputs.k, inputs.v, inputs.log_decay, inputs.beta, states, lanes
+    )
     return outputs, states

@@ -1,0 +1,1 @@
+"""Kernels that only an NVIDIA GPU runs."""

@@ -1,0 +1,1 @@
+"""The forward pass as pure functions, one file for each kind of layer. Activations are float32."""

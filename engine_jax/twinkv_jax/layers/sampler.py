@@ -1,0 +1,276 @@
+"""Sampling on the device, by one program for a whole batch.
+
+That program is slow to compile, so it always takes the rows of the largest batch, and skips those
+that have no order.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from twinkv_common.engine import MAX_ALTERNATIVES
+
+from ..cache.pool import NO_LANE, read_lanes, write_lanes
+from ..mesh import program
+
+NO_TOKEN = -1
+
+Number = TypeVar("Number")  # a Python number on the host, and an array on the device
+
+
+class Settings(NamedTuple, Generic[Number]):
+    """One lane's settings. They are stored as a row of floats."""
+
+    temperature: Number
+    top_k: Number
+    top_p: Number
+    min_p: Number
+    repetition_penalty: Number
+    presence_penalty: Number
+    frequency_penalty: Number
+    has_bias: Number
+    wants_logprobs: Number
+
+
+class Order(NamedTuple, Generic[Number]):
+    """The host's order for one sample. It is sent as a row of integers."""
+
+    lane: Number
+    row: Number  # with the next, where its logits and its mask are
+    position: Number
+    key_high: Number  # the two words of `Sampling.noise_key`
+    key_low: Number
+    draft: Number  # the row's next sample is due only if this one gives this token
+    has_mask: Number
+
+
+NO_ORDER = Order(lane=NO_LANE, row=0, position=0, key_high=0, key_low=0, draft=NO_TOKEN, has_mask=0)
+
+
+class SamplerState(NamedTuple):
+    settings: Array  # [lanes, fields of `Settings`]
+    bias: Array  # [lanes, vocab]
+    in_prompt: Array  # [lanes, vocab]
+    counts: Array  # [lanes, vocab], of the reply's tokens
+    last_tokens: Array  # [lanes], which chained rows take as their input
+
+
+class Logprobs(NamedTuple):
+    chosen: Array
+    top_tokens: Array  # [MAX_ALTERNATIVES], the likeliest first
+    top_logprobs: Array
+
+
+class _Stages(NamedTuple):
+    """Which stages run. Each passes over the vocabulary, and some do so many times.
+
+    Running a stage for a row that does not need it changes nothing.
+    """
+
+    any: Array
+    adjust: Array
+    random: Array
+    top_k: Array
+    top_p: Array
+    logprobs: Array
+
+
+@program()
+def empty_state(*, lanes: int, vocab: int) -> SamplerState:
+    return SamplerState(
+        settings=jnp.zeros((lanes, len(Settings._fields)), jnp.float32),
+        bias=jnp.zeros((lanes, vocab), jnp.float32),
+        in_prompt=jnp.zeros((lanes, vocab), bool),
+        counts=jnp.zeros((lanes, vocab), jnp.float32),
+        last_tokens=jnp.zeros(lanes, jnp.int32),
+    )
+
+
+@program()
+def empty_logits(*, shape: tuple[int, int, int]) -> Array:
+    return jnp.zeros(shape, jnp.float32)
+
+
+@program(donate="state")
+def start_lane(
+    state: SamplerState, lane: Array, settings: Array, bias: Array, in_prompt: Array, counts: Array
+) -> SamplerState:
+    return state._replace(
+        settings=state.settings.at[lane].set(settings),
+        bias=state.bias.at[lane].set(bias),
+        in_prompt=state.in_prompt.at[lane].set(in_prompt),
+        counts=state.counts.at[lane].set(counts),
+    )
+
+
+@program(donate="state")
+def sample(
+    state: SamplerState, logits: Array, masks: Array, orders: Array, *, row_by_row: bool
+) -> tuple[SamplerState, Array, Logprobs]:
+    """Sample from `logits [B, T, vocab]`, by `masks [B, T, bytes]` and `orders [T, B, fields]`.
+
+    It goes in T rounds, because each sample changes the penalties of the next. The results start
+    with the axes `[T, B]`, and have `NO_TOKEN` where no sample was due.
+    """
+
+    def sample_round(
+        carry: tuple[SamplerState, Array], packed_orders: Array
+    ) -> tuple[tuple[SamplerState, Array], tuple[Array, Logprobs]]:
+        state, agrees = carry
+        orders = Order(*packed_orders.T)
+        lanes = jnp.where(agrees, orders.lane, NO_LANE)
+        tokens, logprobs = _sample_rows(
+            state, logits, masks, orders._replace(lane=lanes), row_by_row
+        )
+        state = state._replace(
+            counts=state.counts.at[lanes, tokens].add(1, mode="drop"),
+            last_tokens=write_lanes(state.last_tokens, lanes, tokens),
+        )
+        is_due = lanes != NO_LANE
+        agrees = is_due & (tokens == orders.draft)
+        return (state, agrees), (jnp.where(is_due, tokens, NO_TOKEN), logprobs)
+
+    (state, _), rounds = lax.scan(sample_round, (state, jnp.ones(len(logits), bool)), orders)
+    tokens, logprobs = rounds
+    return state, tokens, logprobs
+
+
+def _sample_rows(
+    state: SamplerState, logits: Array, masks: Array, orders: Order[Array], row_by_row: bool
+) -> tuple[Array, Logprobs]:
+    settings = Settings(*read_lanes(state.settings, orders.lane).T)
+    stages = _stages_for(settings, orders)
+    sample_row = partial(_sample_row, state, logits, masks)
+    sampled: tuple[Array, Logprobs]
+    if row_by_row:
+        # One row keeps a CPU's core busy, so the rows take turns and each runs only its own stages.
+        sampled = lax.map(lambda row: sample_row(*row), (stages, settings, orders))
+    else:
+        # On a GPU the rows go together, through every stage that any of them needs.
+        sampled = jax.vmap(partial(sample_row, jax.tree.map(jnp.any, stages)))(settings, orders)
+    return sampled
+
+
+def _stages_for(settings: Settings[Array], orders: Order[Array]) -> _Stages:
+    is_due = orders.lane != NO_LANE
+    is_random = is_due & (settings.temperature > 0)
+    is_adjusted = (
+        (settings.repetition_penalty != 1)
+        | (settings.presence_penalty != 0)
+        | (settings.frequency_penalty != 0)
+        | (settings.has_bias != 0)
+        | (orders.has_mask != 0)
+    )
+    return _Stages(
+        any=is_due,
+        adjust=is_due & is_adjusted,
+        random=is_random,
+        top_k=is_random & (settings.top_k > 0),
+        top_p=is_random & (settings.top_p < 1),
+        logprobs=is_due & (settings.wants_logprobs != 0),
+    )
+
+
+def _sample_row(
+    state: SamplerState,
+    logits: Array,
+    masks: Array,
+    stages: _Stages,
+    settings: Settings[Array],
+    order: Order[Array],
+) -> tuple[Array, Logprobs]:
+    at = (order.row, order.position)
+
+    def choose() -> Array:
+        adjust = partial(_adjust, state, settings, order.lane, masks[at])
+        scores = _stage(stages.adjust, adjust, logits[at])
+        scores = _stage(stages.random, partial(_perturb, stages, settings, order), scores)
+        return scores.argmax()
+
+    token = lax.cond(stages.any, choose, lambda: jnp.int32(0))
+
+    def logprobs() -> Logprobs:
+        return _logprobs(logits[at], token)
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(logprobs))
+    return token, lax.cond(stages.logprobs, logprobs, lambda: blank)
+
+
+def _stage(runs: Array, function: Callable[[Array], Array], x: Array) -> Array:
+    result: Array = lax.cond(runs, function, lambda unchanged: unchanged, x)
+    return result
+
+
+def _adjust(
+    state: SamplerState, settings: Settings[Array], lane: Array, mask: Array, logits: Array
+) -> Array:
+    """Apply the penalties, the bias and the mask."""
+    counts = read_lanes(state.counts, lane)
+    in_reply = counts > 0
+    repetition = settings.repetition_penalty
+    penalised = jnp.where(logits > 0, logits / repetition, logits * repetition)
+    logits = jnp.where(read_lanes(state.in_prompt, lane) | in_reply, penalised, logits)
+    logits -= jnp.where(in_reply, settings.presence_penalty, 0)
+    logits -= settings.frequency_penalty * counts
+    logits += read_lanes(state.bias, lane)
+    return jnp.where(jnp.unpackbits(mask, count=len(logits), bitorder="little"), logits, -jnp.inf)
+
+
+def _perturb(
+    stages: _Stages, settings: Settings[Array], order: Order[Array], logits: Array
+) -> Array:
+    """Scores whose largest marks a sample under the temperature, top-k, top-p and min-p."""
+
+    def top_k(probs: Array) -> Array:
+        kept = _keep_top(probs, jnp.ones_like(probs), settings.top_k)
+        return jnp.where(settings.top_k > 0, kept, probs)
+
+    def top_p(probs: Array) -> Array:
+        kept = _keep_top(probs, probs, settings.top_p * probs.sum())
+        return jnp.where(settings.top_p < 1, kept, probs)
+
+    scaled = (logits - logits.max()) / settings.temperature
+    probs = jnp.exp(scaled)  # not normalised: the likeliest token has 1
+    probs = _stage(stages.top_k, top_k, probs)
+    probs = _stage(stages.top_p, top_p, probs)
+    allowed = (probs > 0) & (probs >= settings.min_p)
+    scores = jnp.where(allowed, scaled + _gumbel(order, len(logits)), -jnp.inf)
+    return jnp.where(settings.temperature > 0, scores, logits)
+
+
+def _keep_top(probs: Array, weights: Array, enough: Array) -> Array:
+    """Zero all but the highest `probs` whose `weights` add up to `enough`, ties included.
+
+    Positive floats order as their bits do, so the threshold is found bit by bit, with no sort.
+    A float of at most 1 has 30 bits to find.
+    """
+    bits = lax.bitcast_convert_type(probs, jnp.int32)
+
+    def refine(step: Array, threshold: Array) -> Array:
+        higher = threshold | (1 << (29 - step))
+        kept = jnp.where(bits >= higher, weights, 0).sum()
+        return jnp.where((kept >= enough) & (kept > 0), higher, threshold)
+
+    threshold = lax.fori_loop(0, 30, refine, jnp.int32(0))
+    return jnp.where(bits >= threshold, probs, 0)
+
+
+def _gumbel(order: Order[Array], size: int) -> Array:
+    """Noise from a hash of the key and the token id. The MLX engine computes the very same."""
+    x = jnp.arange(size, dtype=jnp.uint32)
+    for word in (order.key_high, order.key_low):
+        x = x ^ lax.bitcast_convert_type(word, jnp.uint32)
+        x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+        x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+        x = x ^ (x >> 16)
+    return -jnp.log(-jnp.log(((x >> 9) + 0.5) / 2**23))
+
+
+def _logprobs(logits: Array, token: Array) -> Logprobs:
+    logprobs = jax.nn.log_softmax(logits)
+    top_logprobs, top_tokens = lax.top_k(logprobs, min(MAX_ALTERNATIVES, len(logprobs)))
+    return Logprobs(chosen=logprobs[token], top_tokens=top_tokens, top_logprobs=top_logprobs)

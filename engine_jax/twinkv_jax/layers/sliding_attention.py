@@ -1,0 +1,65 @@
+"""Attention over a sliding window, which each lane keeps as a ring of keys and values.
+
+The token at position p is in slot p % window. A write overwrites an older token for good, so a step
+attends over the ring as it was plus its own tokens, and only `commit` writes. That is a
+program of its own even when all tokens are kept: to read and write in one, XLA copies every ring.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from twinkv_common.model.layers import Attention
+
+from ..cache.pool import NO_LANE, LayerState, from_bits, read_lanes, to_bits
+from ..kernels import Kernels
+from ..weights.packed import Tensors
+from .attention import project, project_output
+from .batch import Batch
+
+
+class Pending(NamedTuple):
+    """A step's own keys and values, as the ring stores them."""
+
+    keys: Array  # [B, T, kv_heads, head_dim]
+    values: Array
+
+
+def forward(
+    spec: Attention, kernels: Kernels, weights: Tensors, state: LayerState, x: Array, batch: Batch
+) -> tuple[Array, Pending]:
+    assert spec.window
+    heads = project(spec, kernels, weights, x, batch)
+    # They are rounded before use, so that a result does not depend on where chunks end.
+    pending = Pending(
+        keys=to_bits(heads.keys, state["window_keys"]),
+        values=to_bits(heads.values, state["window_values"]),
+    )
+    keys = jnp.concatenate([read_lanes(state["window_keys"], batch.lanes), pending.keys], 1)
+    values = jnp.concatenate([read_lanes(state["window_values"], batch.lanes), pending.values], 1)
+    seen = _seen(spec.window, batch)
+    attended = kernels.masked_attention(heads.queries, from_bits(keys), from_bits(values), seen)
+    return project_output(spec, kernels, weights, attended, heads.gates), pending
+
+
+def commit(state: LayerState, pending: Pending, batch: Batch) -> LayerState:
+    """Write each row's real tokens to its ring, or the last of them if they do not all fit."""
+    window = state["window_keys"].shape[1]
+    ends = batch.starts + batch.counts
+    is_kept = batch.is_real & (batch.positions >= ends[:, None] - window)
+    lanes = jnp.where(is_kept, batch.lanes[:, None], NO_LANE)
+    slots = batch.positions % window
+    return {
+        "window_keys": state["window_keys"].at[lanes, slots].set(pending.keys, mode="drop"),
+        "window_values": state["window_values"].at[lanes, slots].set(pending.values, mode="drop"),
+    }
+
+
+def _seen(window: int, batch: Batch) -> Array:
+    """`[B, T, window + T]`: which of the ring's slots and the step's tokens each query sees."""
+    newest = batch.starts[:, None] - 1
+    in_ring = newest - (newest - jnp.arange(window)) % window  # negative if never written
+    key_positions = jnp.concatenate([in_ring, batch.positions], 1)[:, None]
+    distance = batch.positions[:, :, None] - key_positions
+    return (key_positions >= 0) & (distance >= 0) & (distance < window)

@@ -1,0 +1,1 @@
+"""Weight files, and the forms in which weights are kept on the device."""

@@ -1,0 +1,107 @@
+"""Reads tensors from safetensors files.
+
+The library's `safe_open` would copy each tensor once more, and leave its mapped pages resident.
+"""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from twinkv_common.errors import StartupError
+from twinkv_common.model.quantization import plain_name
+from twinkv_common.model.stored_weights import stacked_experts
+
+_DTYPES = {
+    "BF16": "bfloat16",
+    "F16": "float16",
+    "F32": "float32",
+    "F64": "float64",
+    "U32": "uint32",
+}
+_ALIGNMENT = 64  # at which XLA takes a host array with no copy
+
+
+class _Entry(NamedTuple):
+    path: Path
+    stored_name: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int  # in the file
+    nbytes: int
+
+
+class WeightFiles:
+    """A model's tensors, by their names less the text model's prefix. For the device thread."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self._entries: dict[str, _Entry] = {}
+        for path in files:
+            self._entries.update(_read_header(path))
+        self._half_used: dict[str, np.ndarray] = {}
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._entry(name).shape
+
+    def stored_name(self, name: str) -> str:
+        """The name as the files have it, for messages."""
+        return self._entries[name].stored_name if name in self else name
+
+    def read(self, name: str) -> np.ndarray:
+        """A tensor that the files hold, or a stack of experts that they hold in another form."""
+        if name not in self:
+            stacked: np.ndarray | None = stacked_experts(name, self, self._read_experts, np.stack)
+            if stacked is not None:
+                return stacked
+        return _read_tensor(self._entry(name))
+
+    def _read_experts(self, name: str) -> np.ndarray:
+        """A joined `gate_up_proj` is asked for once for each half, so it is held in between."""
+        if name in self._half_used:
+            return self._half_used.pop(name)
+        tensor = self.read(name)
+        if name.endswith(".gate_up_proj"):
+            self._half_used[name] = tensor
+        return tensor
+
+    def _entry(self, name: str) -> _Entry:
+        if name not in self:
+            raise StartupError(f"the weights lack {name}: get the model again")
+        return self._entries[name]
+
+
+def _read_header(path: Path) -> dict[str, _Entry]:
+    with path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        header: dict[str, Any] = json.loads(file.read(header_bytes))
+        data_offset = file.tell()
+    header.pop("__metadata__", None)
+    entries = {}
+    for stored_name, fields in header.items():
+        start, end = fields["data_offsets"]
+        entries[plain_name(stored_name)] = _Entry(
+            path=path,
+            stored_name=stored_name,
+            dtype=fields["dtype"],
+            shape=tuple(fields["shape"]),
+            offset=data_offset + start,
+            nbytes=end - start,
+        )
+    return entries
+
+
+def _read_tensor(entry: _Entry) -> np.ndarray:
+    if entry.dtype not in _DTYPES:
+        raise StartupError(f"{entry.stored_name} is {entry.dtype}: use the bfloat16 original")
+    padded = np.empty(entry.nbytes + _ALIGNMENT, np.uint8)
+    start = -padded.ctypes.data % _ALIGNMENT
+    buffer = padded[start : start + entry.nbytes]
+    with entry.path.open("rb") as file:
+        file.seek(entry.offset)
+        file.readinto(buffer.data)
+    return buffer.view(jnp.dtype(_DTYPES[entry.dtype])).reshape(entry.shape)

@@ -1,0 +1,129 @@
+"""Loads the weights that a model declares onto the devices, one tensor at a time."""
+
+import math
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from twinkv_common.errors import StartupError
+from twinkv_common.model.quantization import Packing
+from twinkv_common.model.sharding import Sharding
+from twinkv_common.model.spec import ModelSpec
+from twinkv_common.model.stored_weights import is_mlx_conversion
+from twinkv_common.model.tensors import Weight
+
+from ..mesh import Mesh
+from .files import WeightFiles
+from .packed import Matrix, Packed, Tensors, pack
+
+
+class Ends(NamedTuple):
+    """The weights before the first layer and after the last."""
+
+    embedding: Matrix
+    norm: jax.Array
+    output: Matrix
+
+
+class Weights(NamedTuple):
+    ends: Ends
+    layers: list[Tensors]  # under the names that each layer declares
+    mtp: Tensors  # likewise; empty unless the MTP head is loaded
+
+    @staticmethod
+    def arrange(spec: ModelSpec, tensors: Tensors) -> "Weights":
+        """From tensors under the names of `spec.weights`."""
+        embedding = tensors["embed_tokens.weight"]
+        ends = Ends(
+            embedding=embedding,
+            norm=tensors[spec.norm.weight_name],
+            output=embedding if spec.tied else tensors["lm_head.weight"],
+        )
+        layers = [under(f"layers.{index}.", tensors) for index in range(len(spec.layers))]
+        return Weights(ends=ends, layers=layers, mtp=under("mtp.", tensors))
+
+
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    """The tensors whose names start with a prefix, by the rest of their names."""
+    return {
+        name.removeprefix(prefix): tensor
+        for name, tensor in tensors.items()
+        if name.startswith(prefix)
+    }
+
+
+def load_weights(files: list[Path], sharding: Sharding, mesh: Mesh, dtype: str) -> Weights:
+    loader = _Loader(WeightFiles(files), sharding, mesh, dtype)
+    declared = sharding.spec.weights
+    # The largest go first, while there is most memory for their copies.
+    names = sorted(declared, key=lambda name: -math.prod(declared[name].shape))
+    tensors = {name: loader.load(name, declared[name]) for name in names}
+    return Weights.arrange(sharding.spec, tensors)
+
+
+class _Loader:
+    def __init__(self, files: WeightFiles, sharding: Sharding, mesh: Mesh, dtype: str) -> None:
+        self._files = files
+        self._sharding = sharding
+        self._mesh = mesh
+        self._dtype = jnp.dtype(dtype)
+        self._converted = is_mlx_conversion(sharding.spec, files.shape)
+        self._to_pack = sharding.spec.packed_at_load()
+
+    def load(self, name: str, weight: Weight) -> Any:
+        module = name.removesuffix(".weight")
+        if f"{module}.scales" in self._files:
+            loaded = self._load_packed(module, weight)
+        else:
+            loaded = self._place(name, self._read_plain(name, weight), self._to_pack.get(name))
+        # Waiting frees this tensor's temporary copies before the next is read.
+        return jax.block_until_ready(loaded)  # type: ignore[no-untyped-call]
+
+    def _read_plain(self, name: str, weight: Weight) -> np.ndarray:
+        tensor = self._files.read(name)
+        if weight.role == "convolution" and tensor.shape[-1] == 1:  # as MLX stores it
+            tensor = tensor.swapaxes(1, 2)
+        self._check_shape(name, tensor, weight.shape)
+        # All but the matrices are small, and norms and decay rates need the precision.
+        tensor = tensor.astype(self._dtype if weight.role == "matrix" else np.float32, copy=False)
+        if weight.needs_unit_offset(self._converted):
+            tensor = tensor + 1
+        return tensor
+
+    def _load_packed(self, module: str, weight: Weight) -> Packed:
+        name = f"{module}.weight"
+        *outputs, inputs = weight.shape
+        words = self._files.read(name)
+        scales = self._files.read(f"{module}.scales")
+        packing = Packing.of(module, inputs, words=words.shape[-1], groups=scales.shape[-1])
+        biases = self._files.read(f"{module}.biases")
+        self._check_shape(f"{module}.biases", biases, (*outputs, scales.shape[-1]))
+        if list(words.shape[:-1]) != outputs or scales.shape != biases.shape:
+            raise StartupError(f"{module} has parts of different sizes: get the model again")
+        return Packed(
+            words=self._place(name, words),
+            scales=self._place(name, scales.astype(self._dtype)),
+            biases=self._place(name, biases.astype(self._dtype)),
+            bits=packing.bits,
+        )
+
+    def _place(self, name: str, tensor: np.ndarray, packing: Packing | None = None) -> Any:
+        """Give each rank its part of a tensor, and pack it there if there is a `packing`."""
+
+        def part_for(rank: int) -> np.ndarray:
+            return np.asarray(self._sharding.part(name, tensor, rank, np.concatenate))
+
+        if packing:
+            return self._mesh.place(part_for, partial(pack, packing=packing))
+        return self._mesh.place(part_for)
+
+    def _check_shape(self, name: str, tensor: np.ndarray, shape: tuple[int, ...]) -> None:
+        if tensor.shape != shape:
+            raise StartupError(
+                f"{self._files.stored_name(name)} has shape {tensor.shape},"
+                f" but config.json implies {shape}: get the model again"
+            )

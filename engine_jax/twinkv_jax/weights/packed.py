@@ -1,0 +1,89 @@
+"""Matrices that stay in MLX's affine format, and are unpacked only inside a step."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from twinkv_common.model.quantization import Packing
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Packed:
+    """A weight is its group's scale times an integer level, plus its group's bias."""
+
+    words: Array  # [out, in * bits / 32], the first level in the lowest bits
+    scales: Array  # [out, in / group]
+    biases: Array
+    bits: int = field(metadata={"static": True})
+
+
+Matrix = Array | Packed
+Tensors = dict[str, Any]  # by name, a `Matrix` or a vector
+
+
+def unpack(matrix: Matrix) -> Array:
+    """The plain matrix, in float32 if it was packed."""
+    if not isinstance(matrix, Packed):
+        return matrix
+    levels = (matrix.words[..., None] >> _shifts(matrix.bits)) & (2**matrix.bits - 1)
+    groups = levels.reshape(*matrix.scales.shape, -1).astype(jnp.float32)
+    weights = groups * matrix.scales[..., None] + matrix.biases[..., None]
+    return jnp.reshape(weights, (*weights.shape[:-2], -1))
+
+
+def select(matrix: Matrix, index: Array) -> Matrix:
+    """Index the first axis, which picks rows of a matrix or one of a stack, without unpacking."""
+    selected: Matrix = jax.tree.map(lambda part: part[index], matrix)
+    return selected
+
+
+def row_count(matrix: Matrix) -> int:
+    if isinstance(matrix, Packed):
+        return len(matrix.words)
+    return len(matrix)
+
+
+@partial(jax.jit, static_argnames="packing")
+def pack(weight: Array, packing: Packing) -> Packed:
+    """Choose the levels that MLX does, so that both engines serve the same model."""
+    top_level = 2**packing.bits - 1
+    groups = weight.astype(jnp.float32).reshape(*weight.shape[:-1], -1, packing.group)
+    low = groups.min(-1, keepdims=True)
+    high = groups.max(-1, keepdims=True)
+
+    # Level 0 is the weight of the largest magnitude.
+    starts_low = -low > high
+    bias = jnp.where(starts_low, low, high)
+    scale = jnp.maximum(_divide(high - low, top_level), 1e-7)
+    scale = jnp.where(starts_low, scale, -scale)
+    # The scale is then adjusted so that zero is a level too.
+    levels_to_zero = jnp.round(_divide(bias, scale))
+    scale = jnp.where(levels_to_zero != 0, _divide(bias, levels_to_zero), scale)
+    bias = jnp.where(levels_to_zero != 0, bias, 0)
+
+    levels = jnp.clip(jnp.round(_divide(groups - bias, scale)), 0, top_level).astype(jnp.uint32)
+    shifts = _shifts(packing.bits)
+    return Packed(
+        words=(levels.reshape(*weight.shape[:-1], -1, len(shifts)) << shifts).sum(-1),
+        scales=scale[..., 0].astype(weight.dtype),
+        biases=bias[..., 0].astype(weight.dtype),
+        bits=packing.bits,
+    )
+
+
+def _shifts(bits: int) -> Array:
+    """Where each level starts in its word."""
+    return jnp.arange(0, 32, bits, dtype=jnp.uint32)
+
+
+def _divide(dividend: Array, divisor: Array | int) -> Array:
+    """XLA would multiply by the reciprocal of a shared divisor, which rounds ties differently.
+
+    The `where` changes no result, and hides from XLA that the divisor is shared.
+    """
+    return dividend / jnp.where(jnp.isnan(dividend), dividend, divisor)

@@ -1,0 +1,112 @@
+"""What the JAX engine promises beyond the shared contract: few programs, and a GPU's sampler."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401 - lets NumPy read bfloat16
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from tests.support.engine_checks import text
+from tests.support.models import CACHE_DIR, RAW, empty_engine, load_engine, source_of
+from twinkv_common.engine import Row, Sampling, run_step
+from twinkv_common.model.families import gemma3
+from twinkv_common.model.sizing import size_for
+from twinkv_jax.kernels import Kernels
+from twinkv_jax.mesh import Mesh
+from twinkv_jax.weights import files
+from twinkv_server.runtime.backends import select_backend
+
+MIXED = [
+    Sampling(temperature=0, logprobs=2),
+    Sampling(seed=1, top_k=5, frequency_penalty=1),
+    Sampling(seed=2, top_p=0.7, logit_bias={7: 2.0}),
+    Sampling(seed=3, temperature=2),
+]
+
+
+def mixed_replies(engine):
+    """Four lanes that each need other stages of sampling, of which the last has a mask."""
+    for lane, settings in enumerate(MIXED):
+        engine.start(lane, engine.open(None, 0, 64), None, settings, [], [])
+    tokens = [1, 2, 3, 4]
+    steps = []
+    for _ in range(20):
+        rows = [Row(lane, [token], True) for lane, token in enumerate(tokens)]
+        samples = [sample for [sample] in run_step(engine, rows, {3: [b"\x0f" * 8]})]
+        tokens = [sample.token for sample in samples]
+        steps.append((tokens, [token for token, _ in samples[0].alternatives]))
+    return steps
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_rows_with_different_settings_are_sampled_as_on_mlx(device, monkeypatch):
+    if device == "gpu":
+        monkeypatch.setattr(Kernels, "choose", lambda *_: Kernels(cpu=False, block=128))
+    engine, _ = load_engine("jax", source_of("qwen3"))
+    assert mixed_replies(engine) == mixed_replies(empty_engine("mlx", "qwen3")[0])
+
+
+def record_programs(monkeypatch):
+    """A list that gets each program that is run, with its static arguments."""
+    calls = []
+    run = Mesh.run
+
+    def recorded(mesh, program, *arrays, **static):
+        calls.append((program.jitted.__name__, static))
+        return run(mesh, program, *arrays, **static)
+
+    monkeypatch.setattr(Mesh, "run", recorded)
+    return calls
+
+
+def test_a_decode_step_of_four_rows_is_four_programs(monkeypatch):
+    engine, _ = empty_engine("jax", "qwen3")
+    for lane, settings in enumerate(MIXED):
+        engine.start(lane, engine.open(None, 0, 64), None, settings, [], [])
+    rows = [Row(lane, [1], True) for lane in range(4)]
+    run_step(engine, rows)
+    calls = record_programs(monkeypatch)
+    run_step(engine, rows)
+    assert [name for name, _ in calls] == ["embed", "run_layers", "write_logits", "sample"]
+
+
+def test_a_deep_model_of_two_kinds_of_layer_compiles_two_groups(monkeypatch, tmp_path):
+    depth = 26
+    source = Path(source_of("gemma3"))
+    config = json.loads((source / "config.json").read_text())
+    config |= {"num_hidden_layers": depth, "layer_types": None, "sliding_window_pattern": 6}
+    spec = gemma3.read(config)
+    weights = {}
+    for name, tensor in load_file(source / "model.safetensors").items():
+        for index in range(depth):
+            weights.setdefault(name.replace("layers.0.", f"layers.{index}."), tensor.copy())
+    save_file(weights, tmp_path / "model.safetensors")
+    backend = select_backend("jax", CACHE_DIR)
+    limits = size_for(spec, backend.device, 1, "float32", 256)
+    engine = backend.load([tmp_path / "model.safetensors"], spec, limits)
+    engine.start(0, engine.open(None, 0, 64), None, RAW, [], [])
+    calls = record_programs(monkeypatch)
+    run_step(engine, [Row(0, text(9, 0), False)])
+    groups = [static["group"] for name, static in calls if name == "run_layers"]
+    assert sum(len(group.layers) for group in groups) == depth
+    assert sum(len(group.layers) for group in set(groups)) == 4
+
+
+def test_joined_experts_are_read_once(monkeypatch, tmp_path):
+    joined = np.arange(24, dtype=np.float32).reshape(2, 4, 3)
+    save_file({"model.layers.0.mlp.experts.gate_up_proj": joined}, tmp_path / "model.safetensors")
+    opened = Counter()
+    read_tensor = files._read_tensor
+
+    def counted(entry):
+        opened[entry.stored_name] += 1
+        return read_tensor(entry)
+
+    monkeypatch.setattr(files, "_read_tensor", counted)
+    stored = files.WeightFiles([tmp_path / "model.safetensors"])
+    halves = [stored.read(f"layers.0.mlp.switch_mlp.{name}_proj.weight") for name in ("gate", "up")]
+    np.testing.assert_array_equal(np.concatenate(halves, 1), joined)
+    assert list(opened.values()) == [1]
