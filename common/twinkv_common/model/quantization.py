@@ -1,7 +1,7 @@
 """Which of a model's matrices are packed, and how."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,9 +45,6 @@ class Packing:
 
     def bytes_per_weight(self, itemsize: int) -> float:
         return self.bits / 8 + self.format.values_per_group * itemsize / self.group
-
-    def __iter__(self) -> Iterator[int]:  # TEMPORARY: see legacy.py
-        return iter((self.bits, self.group))
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,6 @@ from typing import Any
 from ..errors import StartupError
 from .formats import Format
 from .layers import Layer, MtpHead, Norm
-from .legacy import Experts as Experts  # TEMPORARY
-from .legacy import OldAttributes
 from .quantization import Packing, Quantization
 from .support import Kind
 from .tensors import Export, Split, State, StateKey, Weight, matrix, prefixed
@@ -29,7 +27,7 @@ class Generic:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSpec(OldAttributes):
+class ModelSpec:
     """What a `config.json` says, in one form for all families. Any thread may read it.
 
     The forward pass is the embedding, the layers, the norm and the output matrix. A generic model
@@ -95,6 +93,9 @@ class ModelSpec(OldAttributes):
         if self.loaded_head:
             weights.update(prefixed("mtp", self.loaded_head.weights))
         return weights
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: weight.shape for name, weight in self.weights.items()}
 
     @cached_property
     def packings(self) -> Mapping[str, Packing]:

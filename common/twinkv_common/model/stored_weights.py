@@ -40,7 +40,3 @@ def stacked_experts(
     while (part := f"{experts}.{len(parts)}.{projection}_proj.weight") in stored:
         parts.append(read(part))
     return stack(parts) if parts else None
-
-
-def needs_unit_offset(name: str, spec: ModelSpec, converted: bool) -> bool:  # TEMPORARY
-    return spec.weights[name].needs_unit_offset(converted)
