@@ -25,6 +25,7 @@ test-device: .venv/dev.stamp
 
 bench: .venv/dev.stamp
 	$(BIN)/python -m bench.overhead
+	$(BIN)/python -m bench.device_idle
 	$(BIN)/python -m bench.agent_trace
 	$(BIN)/python -m bench.quantization
 	$(BIN)/python -m bench.restore

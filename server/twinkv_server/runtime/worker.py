@@ -2,6 +2,7 @@
 
 import logging
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -25,6 +26,8 @@ STOPPING = "the server is stopping; try again"
 _SAVE_AFTER_SECONDS = 1.0
 _RETRY_SAVE_SECONDS = 60.0  # for what the write rate held back
 _ANSWER_SECONDS = 0.02  # the longest that one request's text handling holds up the others
+# After each call to the device, its thread waits this long for the GIL if another one is busy.
+_SWITCH_SECONDS = 0.001
 
 
 class UnavailableError(Exception):
@@ -51,6 +54,7 @@ class Worker:
         self, make_engine: Callable[[], Engine], limits: Limits, archive: Archive | None = None
     ) -> None:
         """Returns once the engine is ready. It is made on the device thread, as MLX requires."""
+        sys.setswitchinterval(_SWITCH_SECONDS)
         self.archive = archive
         self.healthy = True
         self.stopping = False
