@@ -237,7 +237,7 @@ class FakeEngine:
             if self.fail_in < 0:
                 self.fail_in, self.broken = None, True
                 raise DeviceLostError
-        if self.used_bytes() + more_bytes > self.limits.cache_bytes:
+        if more_bytes > 0 and self.used_bytes() + more_bytes > self.limits.cache_bytes:
             raise CacheFullError
 
 

@@ -25,10 +25,11 @@ from twinkv_common.scheduling.events import (
 )
 from twinkv_common.scheduling.job import Finish, Job
 
-from ..events import Done, Ending, Event, Failed, GenerationRequest
+from ..events import Done, Ending, Failed, GenerationRequest
 from ..replies.grammar import Constraint, ConstraintError
 from .mailbox import Mailbox
 from .monitor import Progress, RequestOutcome
+from .outbox import Outbox
 from .preparation import Prepared
 from .reply_reader import ReplyReader
 from .service import Service
@@ -65,16 +66,14 @@ class Generation:
     def __init__(
         self, service: Service, request: GenerationRequest, prepared: Prepared, began: float
     ) -> None:
-        self.events: asyncio.Queue[Event] = asyncio.Queue()
+        self.outbox = Outbox()
         self._service = service
         self._request = request
         self._prepared = prepared
         self._turn = Turn(service.planner, prepared.plan, request.moved)
         self._mailbox = Mailbox()
         model = service.model
-        self._reader = ReplyReader(
-            request, model.tokenizer, prepared.syntax, send=self.events.put_nowait
-        )
+        self._reader = ReplyReader(request, model.tokenizer, prepared.syntax, send=self.outbox.put)
         self._job = Job(
             prompt=prepared.plan.prompt,
             sampling=replace(model.sampling, **{"seed": secrets.randbits(63), **request.sampling}),
@@ -184,7 +183,7 @@ class Generation:
             self._service.anticipate(self._turn)
             self._log_served(report)
             self._service.monitor.end(self._progress, "served", report)
-            self.events.put_nowait(self._done(finished, reply, report))
+            self.outbox.put(self._done(finished, reply, report))
 
     def _fail(
         self, what: str, event: Failed | None = None, outcome: RequestOutcome = "failed"
@@ -192,9 +191,7 @@ class Generation:
         self.cancel()
         log.info("request %d %s after %d tokens", self._progress.number, what, len(self._job.reply))
         self._service.monitor.end(self._progress, outcome)
-        self.events.put_nowait(
-            event or Failed(f"the request {what}; the server's log has the cause")
-        )
+        self.outbox.put(event or Failed(f"the request {what}; the server's log has the cause"))
 
     def _log_served(self, report: Report) -> None:
         log.info(

@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 
 from starlette.requests import ClientDisconnect, Request
@@ -16,7 +16,7 @@ from ..api.memory import Memory
 from ..api.refusal import refusal
 from ..api.routes import read_request
 from ..api.wire import Exchange, Writer
-from ..events import CallBroken, Delta, Done, Event, Failed
+from ..events import CallBroken, Delta, Done, Failed
 from ..limits import read_body
 from ..runtime.generation import Generation, generate
 from ..runtime.service import Service
@@ -24,7 +24,6 @@ from ..runtime.worker import UnavailableError
 from .queue_limit import QueueLimit
 
 HEARTBEAT_SECONDS = 5.0
-_MOST_EVENTS_A_WRITE = 64
 _SSE = "text/event-stream"
 _STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 _BROKEN_CALL = "the model wrote a malformed tool call, part of which had been sent; try again"
@@ -98,12 +97,18 @@ def _refusal(error: Exception, path: str, exchange: Exchange | None) -> Response
 
 
 async def _whole(generation: Generation, writer: Writer, path: str) -> Response:
-    events: list[Delta] = []
-    while not isinstance(last := await generation.events.get(), Done | Failed):
-        events.append(last)
-    if isinstance(last, Failed):
-        return refusal(RuntimeError(last.message), path, last.status)
-    return await asyncio.to_thread(lambda: JSONResponse(writer.whole(events, last)))
+    deltas: list[Delta] = []
+    while True:
+        for event in await generation.outbox.get():
+            if isinstance(event, Failed):
+                return refusal(RuntimeError(event.message), path, event.status)
+            if isinstance(event, Done):
+                return await asyncio.to_thread(_json_response, writer, deltas, event)
+            deltas.append(event)
+
+
+def _json_response(writer: Writer, deltas: list[Delta], done: Done) -> Response:
+    return JSONResponse(writer.whole(deltas, done))
 
 
 async def _frames(generation: Generation, writer: Writer) -> AsyncIterator[str]:
@@ -113,7 +118,10 @@ async def _frames(generation: Generation, writer: Writer) -> AsyncIterator[str]:
     sent_broken_call = False
     ended = False
     while not ended:
-        events = await _ready_events(generation, deadline=heartbeat_at)
+        events = []
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(heartbeat_at):
+                events = await generation.outbox.get()
         frames = [] if events else list(writer.heartbeat())
         for event in events:
             if isinstance(event, CallBroken):
@@ -129,15 +137,3 @@ async def _frames(generation: Generation, writer: Writer) -> AsyncIterator[str]:
         if frames:
             yield "".join(frames)
             heartbeat_at = clock() + HEARTBEAT_SECONDS
-
-
-async def _ready_events(generation: Generation, deadline: float) -> list[Event]:
-    """The events that have come, for one write. Empty if the deadline passes first."""
-    try:
-        async with asyncio.timeout_at(deadline):
-            events = [await generation.events.get()]
-    except TimeoutError:
-        return []
-    while not generation.events.empty() and len(events) < _MOST_EVENTS_A_WRITE:
-        events.append(generation.events.get_nowait())
-    return events
