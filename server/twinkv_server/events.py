@@ -108,7 +108,7 @@ class Done:
     report: Mapping[str, Any]  # the response's `twinkv` field, which has `reuse` and more
 
     @property
-    def cut(self) -> bool:
+    def truncated(self) -> bool:
         return self.ending in ("max_tokens", "context_full")
 
 

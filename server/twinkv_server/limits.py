@@ -1,10 +1,7 @@
 """The limits on a request. Each is far above what agents send, and is checked before slow work."""
 
-import asyncio
 import json
 from collections.abc import Callable, Iterator
-
-from starlette.requests import Request
 
 from twinkv_common.errors import ContextOverflowError, RefusedError, RequestError
 from twinkv_common.history.conversation import Conversation
@@ -14,29 +11,8 @@ MAX_DEPTH = 100
 MAX_VALUES = 2_000_000
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 2_000
-_MAX_UPLOAD_SECONDS = 120  # an upload holds a place in the queue
 
-_BODY_TOO_LARGE = f"the body is larger than {MAX_BODY_BYTES >> 20} MiB"
 _SLICE_CHARACTERS = 1 << 16
-
-
-async def read_body(request: Request) -> bytes:
-    """Receive a body, within the limits on its size and its time."""
-    declared_size = request.headers.get("content-length", "")
-    if declared_size.isdecimal() and int(declared_size) > MAX_BODY_BYTES:
-        raise RefusedError(_BODY_TOO_LARGE, 413)
-    chunks = []
-    size = 0
-    try:
-        async with asyncio.timeout(_MAX_UPLOAD_SECONDS):
-            async for chunk in request.stream():
-                size += len(chunk)
-                if size > MAX_BODY_BYTES:
-                    raise RefusedError(_BODY_TOO_LARGE, 413)
-                chunks.append(chunk)
-    except TimeoutError:
-        raise RefusedError(f"the body took over {_MAX_UPLOAD_SECONDS} s to arrive", 408) from None
-    return b"".join(chunks)
 
 
 def check_value_count(body: bytes) -> None:

@@ -26,7 +26,7 @@ LOOPBACK_ONLY = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"
 def programs():
     assert shutil.which("npm"), "these tests need Node.js and npm"
     folder = CACHE_DIR / "agents"
-    packages = [f"{AGENTS[agent][0]}@{version}" for agent, version in VERSIONS.items()]
+    packages = [f"{AGENTS[agent].npm_package}@{version}" for agent, version in VERSIONS.items()]
     subprocess.run(
         ["npm", "install", "--no-audit", "--no-fund", "--prefix", folder, *packages], check=True
     )

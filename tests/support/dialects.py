@@ -63,7 +63,7 @@ def parse(syntax, pieces, truncated=False):
 def _described(block):
     if block.kind != "call":
         return block.kind, block.text
-    if block.whole:
+    if block.complete:
         return "call", json.loads(block.text)
     if block.broken:
         return "broken", block.text

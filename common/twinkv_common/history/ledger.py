@@ -18,7 +18,7 @@ _DEFAULT_MAX_BYTES = 256 << 20
 _LINK_BYTES = 512  # a link's Python objects and index entries, roughly
 
 
-class Setting(NamedTuple):
+class Carryover(NamedTuple):
     """What a conversation hands on to its next turn, besides tokens."""
 
     space: str = ""  # as in `Prompt`
@@ -40,7 +40,7 @@ class Record:
     new_tokens: "array[int]"
     # How many of the context's tokens the model consumed. A truncated reply's last is not one.
     computed: int
-    setting: Setting
+    carryover: Carryover
 
     @property
     def reply(self) -> Link:
@@ -135,7 +135,7 @@ class Ledger:
         links: Sequence[Link],
         tokens: Sequence[int],
         computed: int,
-        setting: Setting,
+        carryover: Carryover,
     ) -> None:
         """Record a context. `links` and `tokens` are whole, and start with those of `parent`."""
         if parent:
@@ -149,7 +149,7 @@ class Ledger:
             new_links=tuple(links),
             new_tokens=array("i", tokens),
             computed=computed,
-            setting=setting,
+            carryover=carryover,
         )
         self._insert(record)
         if self._store:
@@ -206,10 +206,11 @@ class Ledger:
             return None  # the request only adds a turn to what is known
         if links[place].index is None:
             return "no history is on record under these tools and template options"
-        return f"{name(links[place])} is not on record: it has changed, or is new to this server"
+        where = message_name(links[place])
+        return f"{where} is not on record: it has changed, or is new to this server"
 
 
-def name(link: Link) -> str:
+def message_name(link: Link) -> str:
     """What a report calls the link's message."""
     return link.origin or f"messages[{link.index or 0}]"
 
@@ -237,13 +238,13 @@ def _choose(records: Sequence[Record], links: Sequence[Link]) -> Lookup:
         else:
             furthest_difference = max(furthest_difference, comparison.differs_at)
     if not covering:
-        where = name(links[furthest_difference])
+        where = message_name(links[furthest_difference])
         return Lookup(reason=f"{where} has a span, reasoning or spacing that is new or changed")
 
     reply = links[-1]
     hidden = _disambiguate(covering, reply)
     if hidden is None:
-        where = name(links[min(things[0].place for things in covering)])
+        where = message_name(links[min(things[0].place for things in covering)])
         return Lookup(reason=f"several records hide different things from {where} on")
     hides_at = links[hidden[0].place] if hidden else None
     return Lookup(record=covering[hidden], reply=reply, hides_at=hides_at)
@@ -267,7 +268,7 @@ def _compare(record: Record, links: Sequence[Link]) -> _Comparison:
     """Compare a record with a request's links, which have the same keys."""
     hidden = []
     for place, (held, sent) in enumerate(zip(record.links(), links, strict=True)):
-        if place in record.setting.cut:
+        if place in record.carryover.cut:
             continue
         if held.verbatim and sent.verbatim and held.verbatim != sent.verbatim:
             return _Comparison(differs_at=place)

@@ -11,11 +11,11 @@ from ..model.sizing import Limits
 from ..tokens import common_prefix
 from .conversation import Conversation, Message
 from .expectation import next_request
-from .ledger import Ledger, Lookup, RecordStore, Setting, name
+from .ledger import Carryover, Ledger, Lookup, RecordStore, message_name
 from .marks import WORTH_A_CHECKPOINT, place_marks
 from .plan import Chat, ExpectedState, Plan, Renderer
 from .report import Cause, Reason
-from .shift import Cut, Cutter, ShiftMode, surviving
+from .shift import Cut, Cutter, ShiftMode, surviving_ranges
 from .spans import DEFAULT_TAGS, SpanScanner
 from .visible import chain
 
@@ -68,7 +68,7 @@ class Planner:
         """`may_cut` asks for `rebuild` where shift is off."""
         chat = self._chat(conversation, renderer, may_cut)
         found = self.ledger.find(chat.links, conversation.tenant)
-        if found.record and found.record.setting.cut and chat.shift == "off":
+        if found.record and found.record.carryover.cut and chat.shift == "off":
             found = Lookup(reason="its context had been cut, and this request allows no cut")
         plan = self._empty_plan(chat, found)
         after = None
@@ -148,7 +148,7 @@ class Planner:
 
     def _empty_plan(self, chat: Chat, found: Lookup) -> Plan:
         """A plan with the space and the cut that the conversation has, and no tokens yet."""
-        previous = found.record.setting if found.record else Setting(chat.conversation.tenant)
+        previous = found.record.carryover if found.record else Carryover(chat.conversation.tenant)
         cut = previous.cut
         if chat.shift != "off" and (self.limits.deterministic or not found.record):
             cut = self._stateless_cut(chat, reply_length=0)
@@ -190,10 +190,12 @@ class Planner:
         if plan.shifts:
             plan.reason = _WAS_CUT
         elif common_prefix(recorded, plan.prompt.tokens) < len(recorded):
-            text = f"{name(found.hides_at or found.reply)} was rendered afresh: {obstacle}"
+            text = f"{message_name(found.hides_at or found.reply)} was rendered afresh: {obstacle}"
             plan.reason = Reason(Cause.RENDERED_AFRESH, text)
         else:
-            plan.expected = ExpectedState(record.computed, record.setting.epoch, name(found.reply))
+            plan.expected = ExpectedState(
+                record.computed, record.carryover.epoch, message_name(found.reply)
+            )
         return after
 
     def _fits(self, plan: Plan, chat: Chat, length: int, max_tokens: int | None) -> bool:
@@ -224,7 +226,7 @@ class Planner:
             cut = cutter.deepen(plan.cut, cutter.size(plan.cut) + len(reply) - cutter.high_water)
         prompt = self._render(chat, cut, plan.prompt.space)
         if chat.shift == "slide":
-            ranges = surviving(old_context, (prompt.tokens + reply)[:-1])
+            ranges = surviving_ranges(old_context, (prompt.tokens + reply)[:-1])
             # Slid KV is approximate, so it gets a tree that no other conversation can name.
             prompt = replace(
                 prompt,

@@ -22,19 +22,19 @@ _MIN_RUN = 8  # tokens that must agree for old KV to be taken up again after a g
 class Cutter:
     """Chooses the messages to drop from one request's conversation.
 
-    `size` counts a conversation's tokens. It renders, so a cutter belongs on the thread pool.
+    `count_tokens` renders a conversation, so a cutter belongs on the thread pool.
     """
 
     def __init__(
         self,
         conversation: Conversation,
         links: Sequence[Link],
-        size: Callable[[Conversation], int],
+        count_tokens: Callable[[Conversation], int],
         ctx: int,
     ) -> None:
         self._conversation = conversation
         self._links = links
-        self._count_tokens = size
+        self._count_tokens = count_tokens
         self._ctx = ctx
         self._sizes: dict[Cut, int] = {}
 
@@ -147,7 +147,7 @@ def _result_follows(messages: Sequence[Message], index: int) -> bool:
     return False
 
 
-def surviving(old: list[int], new: list[int]) -> list[range]:
+def surviving_ranges(old: list[int], new: list[int]) -> list[range]:
     """Rising ranges of `old` that together spell as long a start of `new` as can be found."""
     matched = common_prefix(old, new)
     ranges = [range(matched)]

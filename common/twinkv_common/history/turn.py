@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..cache.prompt import Prompt
 from ..errors import RequestError
 from .conversation import Message
-from .ledger import Setting
+from .ledger import Carryover
 from .plan import Chat, Plan
 from .planner import Planner
 from .report import Cause, MatchKind, Outcome, Reason, Report
@@ -64,8 +64,8 @@ class Turn:
         )
         # The model never consumes the last token that it samples.
         computed = len(plan.prompt.tokens) + min(reply.kept, outcome.sampled - 1)
-        setting = Setting(plan.prompt.space, plan.cut, plan.next_cut, outcome.epoch)
-        self.planner.ledger.add(plan.record, [*chat.links, link], self.context, computed, setting)
+        carryover = Carryover(plan.prompt.space, plan.cut, plan.next_cut, outcome.epoch)
+        self.planner.ledger.add(plan.record, [*chat.links, link], self.context, computed, carryover)
 
     def _report(self, outcome: Outcome) -> Report:
         first = self.first_plan

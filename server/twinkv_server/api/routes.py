@@ -17,8 +17,8 @@ APIS = {
     "/v1/responses": Api(read=responses_reader.read, error_body=responses_writer.error_body),
     "/v1/messages": Api(read=messages_reader.read, error_body=messages_writer.error_body),
 }
-GENERATING = tuple(APIS)
-COUNTING = "/v1/messages/count_tokens"
+GENERATION_PATHS = tuple(APIS)
+COUNT_TOKENS_PATH = "/v1/messages/count_tokens"
 
 
 def api_for(path: str) -> Api:
@@ -29,7 +29,7 @@ def api_for(path: str) -> Api:
 
 
 def read_request(
-    path: str, body: bytes, model: str, memory: Memory, thinks_unasked: bool
+    path: str, body: bytes, model: str, memory: Memory, thinks_by_default: bool
 ) -> Exchange:
-    context = ReadContext(model=model, memory=memory, thinks_by_default=thinks_unasked)
+    context = ReadContext(model=model, memory=memory, thinks_by_default=thinks_by_default)
     return api_for(path).read(body, context)

@@ -7,10 +7,6 @@ from typing import Protocol
 from ..events import Delta, Done, GenerationRequest
 from ..json_input import Json
 from .memory import Memory
-from .shared.validation import Shape, decode
-
-# The probe checks its own JSON files with `Shape` and `decode`.
-__all__ = ["Api", "Exchange", "ReadContext", "Shape", "Writer", "decode"]
 
 
 class Writer(Protocol):
@@ -40,7 +36,7 @@ class Writer(Protocol):
 class Exchange:
     """A request that has been read, and the way to answer it."""
 
-    ask: GenerationRequest
+    request: GenerationRequest
     writer: Writer
     stream: bool
     overflow_in_stream: bool = False  # Codex recognises a context overflow only as an event

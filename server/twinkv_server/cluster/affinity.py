@@ -44,8 +44,8 @@ class _RemoteMemory(Memory):
 
 def read_affinity(path: str, body: bytes, tenant: str, tags: Sequence[str]) -> Affinity:
     memory = _RemoteMemory()
-    exchange = read_request(path, body, model="", memory=memory, thinks_unasked=False)
-    prompt = exchange.ask.prompt
+    exchange = read_request(path, body, model="", memory=memory, thinks_by_default=False)
+    prompt = exchange.request.prompt
     if not isinstance(prompt, Conversation):
         prompt = Conversation((Message("user", str(prompt[:_BARE_PREFIX])),))
     opening = replace(prompt, messages=_before_first_reply(prompt.messages), tenant=tenant)

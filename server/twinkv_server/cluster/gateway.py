@@ -13,11 +13,11 @@ from twinkv_common.errors import RequestError
 from twinkv_common.scheduling.routing import Router
 
 from ..api.refusal import refusal
-from ..api.routes import COUNTING, GENERATING
+from ..api.routes import COUNT_TOKENS_PATH, GENERATION_PATHS
 from ..api.wire import Writer
-from ..limits import read_body
 from ..runtime.worker import STOPPING, UnavailableError
 from ..settings import Settings
+from ..web.body import read_body
 from ..web.dashboard import dashboard_page
 from ..web.queue_limit import QueueLimit
 from .affinity import Affinity, read_affinity
@@ -59,7 +59,7 @@ class Gateway:
         request = Request(scope, receive)
         path = scope["path"]
         try:
-            if request.method == "POST" and path in (*GENERATING, COUNTING):
+            if request.method == "POST" and path in (*GENERATION_PATHS, COUNT_TOKENS_PATH):
                 with self._queue.place():
                     await self._route(request, send)
                 return

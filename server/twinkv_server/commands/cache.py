@@ -105,7 +105,7 @@ def _total_bytes(entries: list[quota.Entry]) -> int:
 def _describe(folder: Path) -> str:
     """The model whose states the folder holds, on one line."""
     try:
-        about = json.loads((folder / quota.ABOUT).read_text())
+        about = json.loads((folder / quota.ABOUT_FILE).read_text())
         return " ".join(f"{about['model']} ({about['precision']})".split())
     except (OSError, ValueError, LookupError, TypeError):
         return f"unknown ({folder.name})"

@@ -4,7 +4,6 @@ import logging
 import os
 import resource
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -100,7 +99,7 @@ def _serve_until_stopped(
         host, *_ = listener.getsockname()
         access = access_for(settings, is_loopback(host))
         with loading as application:
-            _tune_process()
+            _allow_more_open_files()
             server = _DrainingServer(guarded(application.asgi, access), application.abort_requests)
             log.info("ready at %s after %.1f s", _url_of(listener), time.monotonic() - began)
             server.run([listener])
@@ -136,10 +135,7 @@ class _DrainingServer(uvicorn.Server):
         timer.start()
 
 
-def _tune_process() -> None:
-    # After each call to the device, the device thread may wait this long for the interpreter's
-    # lock, while another thread parses.
-    sys.setswitchinterval(0.001)
+def _allow_more_open_files() -> None:
     with suppress(ValueError, OSError):  # macOS allows a process 256 files and sockets at first
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, _OPEN_FILES), hard))

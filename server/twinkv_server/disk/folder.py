@@ -187,8 +187,8 @@ class Folder:
 
     def _make_space(self, size: int) -> bool:
         """Prune as needed. Returns whether `size` more bytes are within the quota."""
-        if not (self.path / quota.ABOUT).exists():
-            files.write_private(self.path / quota.ABOUT, self._about)
+        if not (self.path / quota.ABOUT_FILE).exists():
+            files.write_private(self.path / quota.ABOUT_FILE, self._about)
         is_stale = time.monotonic() > self._scanned_at + STALE_SECONDS
         if is_stale or self.used + size > self.quota_bytes:
             entries = quota.scan(self._root)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from . import files
 
-ABOUT = "about.json"  # names a folder's model; it is neither counted nor pruned
+ABOUT_FILE = "about.json"  # names a folder's model; it is neither counted nor pruned
 
 
 class Entry(NamedTuple):
@@ -31,7 +31,7 @@ def scan(root: Path) -> list[Entry]:
     entries = []
     for folder, _, names in os.walk(root):
         for name in names:
-            if name == ABOUT:
+            if name == ABOUT_FILE:
                 continue
             path = Path(folder, name)
             try:

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import numpy as np
 
 from twinkv_common.engine import Arrays
-from twinkv_common.history.ledger import Record, Setting
+from twinkv_common.history.ledger import Carryover, Record
 from twinkv_common.history.visible import Link
 
 from . import files
@@ -147,11 +147,11 @@ class Records:
 
 def _record_to_json(record: Record, parent_name: str | None) -> dict[str, Any]:
     """This JSON is hashed into the file's name, so even the order of its keys is fixed."""
-    next_cut = record.setting.next_cut
+    next_cut = record.carryover.next_cut
     return {
         "parent": parent_name,
         "computed": record.computed,
-        "cut": sorted(record.setting.cut),
+        "cut": sorted(record.carryover.cut),
         "next_cut": None if next_cut is None else sorted(next_cut),
         "links": [_link_to_json(link) for link in record.new_links],
     }
@@ -169,7 +169,7 @@ def _record_from_file(
         new_tokens=array("i", arrays["tokens"].tolist()),
         computed=about["computed"],
         # A slid context comes back in its tenant's space, where it is computed exactly.
-        setting=Setting(space=space, cut=frozenset(about["cut"]), next_cut=next_cut),
+        carryover=Carryover(space=space, cut=frozenset(about["cut"]), next_cut=next_cut),
     )
 
 

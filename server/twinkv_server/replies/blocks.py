@@ -21,7 +21,7 @@ class Block:
     call_id: str = ""
     name: str = ""
     parts: list[str] = field(default_factory=list)
-    whole: bool = False  # The call has ended, and is valid.
+    complete: bool = False  # The call has ended, and is valid.
     broken: bool = False  # The call has turned out malformed, and follows as text.
 
     @property
@@ -42,7 +42,7 @@ class Blocks(list[Block]):
         elif isinstance(event, CallArguments):
             self[-1].parts.append(event.text)
         elif isinstance(event, CallEnd):
-            self[-1].whole = True
+            self[-1].complete = True
         elif isinstance(event, CallBroken):
             self[-1].broken = True
 

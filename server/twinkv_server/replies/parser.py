@@ -60,9 +60,9 @@ class ReplyParser:
         self._events.clear()
         return events
 
-    def end(self, cut: bool = False) -> list[Delta]:
-        """Return the last events. `cut` says that a limit truncated the reply."""
-        self._truncated = cut
+    def end(self, truncated: bool = False) -> list[Delta]:
+        """Return the last events. `truncated` says that a limit ended the reply."""
+        self._truncated = truncated
         self._reader.end()
         return self.feed("")
 

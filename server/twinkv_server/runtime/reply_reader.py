@@ -54,7 +54,7 @@ class ReplyReader:
     @property
     def kept(self) -> int:
         """How many of the samples have had all their text sent."""
-        return self._detokenizer.whole_tokens
+        return self._detokenizer.released_tokens
 
     @property
     def malformed_call(self) -> bool:

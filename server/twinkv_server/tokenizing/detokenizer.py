@@ -49,7 +49,7 @@ class Detokenizer:
         return self._release(len(self._held))
 
     @property
-    def whole_tokens(self) -> int:
+    def released_tokens(self) -> int:
         """How many tokens have had all their text released."""
         return self._boundary_tokens[self._last_released_boundary()]
 

@@ -13,10 +13,10 @@ from starlette.routing import Route
 from twinkv_common.errors import ContextOverflowError, RequestError
 
 from ..api.refusal import refusal
-from ..api.routes import COUNTING, GENERATING
+from ..api.routes import COUNT_TOKENS_PATH, GENERATION_PATHS
 from ..json_input import Json
-from ..limits import read_body
 from ..runtime.service import Service
+from .body import read_body
 from .dashboard import dashboard_page
 from .endpoint import Endpoint
 
@@ -25,8 +25,8 @@ def create_app(service: Service) -> Starlette:
     endpoint = Endpoint(service)
     handlers = _Handlers(service, endpoint)
     routes = [
-        *(Route(path, endpoint, methods=["POST"]) for path in GENERATING),
-        Route(COUNTING, handlers.count_tokens, methods=["POST"]),
+        *(Route(path, endpoint, methods=["POST"]) for path in GENERATION_PATHS),
+        Route(COUNT_TOKENS_PATH, handlers.count_tokens, methods=["POST"]),
         Route("/v1/models", handlers.list_models),
         Route("/v1/models/{name:path}", handlers.show_model),
         Route("/health", handlers.health),
@@ -54,13 +54,13 @@ class _Handlers:
                 body = await read_body(request)
                 tokens = await asyncio.to_thread(self._count, request.scope["tenant"], body)
         except (RequestError, ClientDisconnect) as error:
-            return refusal(error, COUNTING)
+            return refusal(error, COUNT_TOKENS_PATH)
         return JSONResponse({"input_tokens": tokens})
 
     def _count(self, tenant: str, body: bytes) -> int:
         try:
-            exchange = self._endpoint.read(COUNTING, tenant, body)
-            prepared = self._service.prepare(exchange.ask)
+            exchange = self._endpoint.read(COUNT_TOKENS_PATH, tenant, body)
+            prepared = self._service.prepare(exchange.request)
         except ContextOverflowError as error:
             return error.tokens
         return len(prepared.plan.prompt.tokens)

@@ -17,10 +17,10 @@ from ..api.refusal import refusal
 from ..api.routes import read_request
 from ..api.wire import Exchange, Writer
 from ..events import CallBroken, Delta, Done, Failed
-from ..limits import read_body
 from ..runtime.generation import Generation, generate
 from ..runtime.service import Service
 from ..runtime.worker import UnavailableError
+from .body import read_body
 from .queue_limit import QueueLimit
 
 HEARTBEAT_SECONDS = 5.0
@@ -46,7 +46,7 @@ class Endpoint:
         exchange = read_request(
             path, body, service.model.name, self._memories[tenant], bool(service.thinking)
         )
-        return replace(exchange, ask=replace(exchange.ask, tenant=tenant))
+        return replace(exchange, request=replace(exchange.request, tenant=tenant))
 
     def place_in_queue(self) -> AbstractContextManager[None]:
         """Held until the monitor counts the request. A slow reader of a reply thus holds none."""
@@ -59,7 +59,7 @@ class Endpoint:
             with self.place_in_queue():
                 body = await read_body(Request(scope, receive))
                 exchange = await asyncio.to_thread(self.read, path, scope["tenant"], body)
-                request = replace(exchange.ask, moved=scope.get("moved"))
+                request = replace(exchange.request, moved=scope.get("moved"))
                 generation = await generate(self._service, request)
         except ClientDisconnect:
             return

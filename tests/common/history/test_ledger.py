@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.harness import system, user
 from twinkv_common.history.conversation import Conversation, Message, ToolCall
-from twinkv_common.history.ledger import Ledger, Setting
+from twinkv_common.history.ledger import Carryover, Ledger
 from twinkv_common.history.spans import SpanScanner
 from twinkv_common.history.visible import chain
 
@@ -20,7 +20,7 @@ def links(*messages, **more):
 
 def record(ledger, tokens, *messages):
     parent = ledger.find(links(*messages[:-1])).record
-    ledger.add(parent, links(*messages), tokens, len(tokens), Setting())
+    ledger.add(parent, links(*messages), tokens, len(tokens), Carryover())
 
 
 def found(ledger, *messages, **more):

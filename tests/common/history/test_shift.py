@@ -7,7 +7,7 @@ import pytest
 from tests.support.harness import REMINDER, Core, ToyTemplate, system, user
 from twinkv_common.errors import ContextOverflowError, RequestError
 from twinkv_common.history.conversation import Message, ToolCall
-from twinkv_common.history.shift import surviving
+from twinkv_common.history.shift import surviving_ranges
 from twinkv_common.scheduling.job import Finish
 
 SYSTEM = system("Be careful.")
@@ -165,7 +165,7 @@ def test_a_failed_shift_ends_the_request():
 def test_surviving_ranges_prefer_the_longest_run():
     head, again, rest = [1, 2], list(range(10, 20)), list(range(30, 40))
     old = [*head, 9, *again, 8, *again, *rest]
-    assert surviving(old, head + again + rest + [7]) == [range(2), range(14, 34)]
+    assert surviving_ranges(old, head + again + rest + [7]) == [range(2), range(14, 34)]
 
 
 @pytest.mark.parametrize("recurrent", [False, True])

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.models import FIXTURES
 from twinkv_common.history.conversation import Conversation, Message
-from twinkv_common.history.ledger import Ledger, Setting
+from twinkv_common.history.ledger import Carryover, Ledger
 from twinkv_common.history.spans import SpanScanner
 from twinkv_common.history.visible import chain
 from twinkv_server.disk import files, quota
@@ -48,7 +48,7 @@ class Chat:
             parent = self.ledger.find(self.links()).record
             self.messages += (Message("user", "Go on."), Message("assistant", "OK"))
             tokens = list(range(len(self.messages) // 2))
-            self.ledger.add(parent, self.links(), tokens, len(tokens), Setting())
+            self.ledger.add(parent, self.links(), tokens, len(tokens), Carryover())
             wait_for_writes(self.folder)
 
     def file_of(self, turn):

@@ -13,7 +13,6 @@ from tests.support.models import HYBRID
 from tests.support.serving import reply_of, serving, system, user
 from tests.support.turns import GO, forget_states, logprobs, reminded
 from twinkv_common.errors import StartupError
-from twinkv_server.commands.cli import parse
 from twinkv_server.commands.probe.matrix import Probe, table
 from twinkv_server.runtime.backends import select_backend
 from twinkv_server.runtime.startup import find_model
@@ -142,7 +141,6 @@ def test_the_trained_hybrid_passes_the_probe_on_the_generic_path(tmp_path):
     config = json.loads((folder / "config.json").read_text())
     config["text_config"]["use_sliding_window"] = True  # which we refuse, and mlx-lm ignores
     (folder / "config.json").write_text(json.dumps(config))
-    result = Probe(
-        parse(["probe", str(folder), "--branches", "2"]), select_backend("mlx", tmp_path)
-    ).run()
+    settings = Settings(model=str(folder), speculate="ngram")
+    result = Probe(settings, select_backend("mlx", tmp_path), branches=2).run()
     assert (result.verdict, result.settings["speculate"]) == ("passed", "off"), table(result)

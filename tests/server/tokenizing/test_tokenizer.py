@@ -82,7 +82,7 @@ def test_deltas_are_whole_characters_up_to_the_stop_string(pair, text, stop, lim
         if detokenizer.stopped_at:
             break
     assert sent + detokenizer.flush() == expected
-    spelling, kept = detokenizer.spelling(), detokenizer.whole_tokens
+    spelling, kept = detokenizer.spelling(), detokenizer.released_tokens
     assert b"".join(map(ours.piece, spelling)).decode() == expected
     assert spelling[:kept] == tokens[:kept]
 

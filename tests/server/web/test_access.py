@@ -108,7 +108,7 @@ def test_a_bad_key_is_refused_and_not_repeated(given, capsys):
 
 @pytest.mark.parametrize("agent", AGENTS)
 def test_an_agent_gets_the_key_but_not_on_its_command_line(keyed, agent):
-    setup = AGENTS[agent][1](Remote.at(keyed.url, "sesame"))
+    setup = AGENTS[agent].configure(Remote.at(keyed.url, "sesame"))
     assert "sesame" in str(setup.environment) and "sesame" not in str(setup.arguments)
 
 

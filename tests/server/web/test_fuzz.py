@@ -22,7 +22,7 @@ def test_a_request_is_planned_or_refused(qwen, path):
     for _ in range(1500):
         try:
             exchange = read_request(path, mutated(rng, SEEDS[path]), "m", Memory(), False)
-            qwen.service.prepare(exchange.ask)
+            qwen.service.prepare(exchange.request)
             "".join(exchange.writer.opening(1)).encode()
             outcomes["planned"] += 1
         except RequestError as error:
@@ -58,7 +58,9 @@ def test_a_mangled_reply_parses_the_same_however_it_is_split(name, smollm2):
 
     def parsed(parts):
         parser = ReplyParser(syntax)
-        events = [event for part in parts for event in parser.feed(part)] + parser.end(cut=False)
+        events = [event for part in parts for event in parser.feed(part)] + parser.end(
+            truncated=False
+        )
         return "".join(getattr(event, "text", f"<{type(event).__name__}>") for event in events)
 
     for _ in range(400):

@@ -123,7 +123,7 @@ class MessagesWriter(BlockWriter):
             signature = self._request.signature if text else ""
             return {"type": "thinking", "thinking": text, "signature": signature}
         arguments = {}
-        if text and block.whole:  # the arguments of a truncated call are not valid JSON
+        if text and block.complete:  # the arguments of a truncated call are not valid JSON
             arguments = json.loads(text)
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 

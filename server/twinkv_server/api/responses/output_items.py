@@ -166,7 +166,7 @@ class CustomCallItem(_CallItem):
     def may_close(self) -> bool:
         # An agent runs an item that is done, and cannot tell truncated free text, such as half of
         # a patch, from the whole.
-        return self.block.whole
+        return self.block.complete
 
 
 def _decode_input(arguments: str) -> str:

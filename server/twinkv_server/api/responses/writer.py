@@ -129,7 +129,7 @@ class ResponsesWriter(BlockWriter):
 
     def _final_item(self, item: OutputItem, done: Done | None) -> Json:
         """A limit truncates only the last item, and not if that is a call which had just ended."""
-        if done and done.cut and item is self._items[-1] and not item.block.whole:
+        if done and done.truncated and item is self._items[-1] and not item.block.complete:
             return item.final_json("incomplete")
         return item.final_json("completed")
 
@@ -154,7 +154,7 @@ class ResponsesWriter(BlockWriter):
 
     def _final_response(self, done: Done) -> Json:
         response = self._empty_response("completed")
-        if done.cut:
+        if done.truncated:
             response["status"] = "incomplete"
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         response["output"] = [self._final_item(item, done) for item in self._items]

@@ -95,7 +95,7 @@ def _choice(fields: Json, logprobs: Json | None, finish_reason: str | None) -> J
 
 
 def _finish_reason(done: Done) -> str:
-    if done.cut:
+    if done.truncated:
         return "length"
     if done.ending == "tool_calls":
         return "tool_calls"

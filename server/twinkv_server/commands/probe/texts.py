@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from twinkv_common.errors import RequestError, StartupError
 
-from ...api.wire import Shape, decode
+from ...api.shared.validation import Shape, decode
 from ...model_files import read_text
 
 FACTS_PER_MARKER = 3
