@@ -205,13 +205,7 @@ class Folder:
         target = max(self.quota_bytes - size - self.quota_bytes // 20, 0)
         with self._changed:
             pinned = set(self._pinned)
-        self.used = quota.prune(entries, target, pinned)
-        for entry in entries:  # the oldest first, as they were deleted
-            if entry.path in pinned:
-                continue
-            if entry.path.exists():
-                break
-            self.listing.forget(entry.path)
+        self.used = quota.prune(entries, target, pinned, on_delete=self.listing.forget)
 
 
 def _size(arrays: Arrays) -> int:

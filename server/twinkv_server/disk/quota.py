@@ -4,7 +4,7 @@ A file's modification time is its time of last use.
 """
 
 import os
-from collections.abc import Container
+from collections.abc import Callable, Container
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -42,16 +42,23 @@ def scan(root: Path) -> list[Entry]:
     return sorted(entries)
 
 
-def prune(entries: list[Entry], most: int, spared: Container[Path] = (), before_ns: int = 0) -> int:
-    """Delete down to `most` bytes, and all that was last used before a time.
+def prune(
+    entries: list[Entry],
+    max_bytes: int,
+    spared: Container[Path] = (),
+    before_ns: int = 0,
+    on_delete: Callable[[Path], None] = lambda path: None,
+) -> int:
+    """Delete down to `max_bytes` bytes, and all that was last used before a time.
 
     Returns the bytes that are left. A limit of 0 deletes even empty files.
     """
     remaining = sum(entry.size for entry in entries)
     for entry in _pruning_order(entries):
-        must_go = remaining > most or most == 0 or entry.used_ns < before_ns
+        must_go = remaining > max_bytes or max_bytes == 0 or entry.used_ns < before_ns
         if must_go and entry.path not in spared:
             entry.path.unlink(missing_ok=True)
+            on_delete(entry.path)
             remaining -= entry.size
             with suppress(OSError):  # the folder goes only if it is empty
                 entry.path.parent.rmdir()

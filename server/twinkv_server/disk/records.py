@@ -98,9 +98,7 @@ class Records:
         if name is None:
             digest = hashlib.sha256(json.dumps(about).encode() + tokens.tobytes()).hexdigest()
             name = f"{record.reply.key.hex()}/record-{digest[:32]}.safetensors"
-        path = self._folder.path / name
-        self._folder.write_now(path, {"tokens": tokens}, about)
-        if not path.exists():
+        if not self._folder.write_now(self._folder.path / name, {"tokens": tokens}, about):
             return False
         self._remember(record, name)
         return True
