@@ -1,5 +1,6 @@
 """The device thread, which runs the scheduler and the engine and nothing else."""
 
+import asyncio
 import logging
 import queue
 import sys
@@ -44,11 +45,11 @@ class _Answered(NamedTuple):
     answer: Answer
 
 
-_Message = _Submitted | _Answered | None  # None asks the thread to stop
+_Message = _Submitted | list[_Answered] | None  # None asks the thread to stop
 
 
 class Worker:
-    """Any thread may use the public methods. The private ones run on the device thread."""
+    """Any thread may submit a job or stop it. From `_run` on, methods run on the device thread."""
 
     def __init__(
         self, make_engine: Callable[[], Engine], limits: Limits, archive: Archive | None = None
@@ -61,6 +62,7 @@ class Worker:
         self.used_bytes = 0
         self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         self._mailboxes: dict[Job, Mailbox] = {}
+        self._answers: list[_Answered] = []  # that the event loop has yet to send
         self._lock = threading.Lock()  # so that no job is submitted after the last one is failed
         self._serving = True
         self._before_close: Callable[[], None] | None = None
@@ -86,7 +88,14 @@ class Worker:
             self._inbox.put(_Submitted(job, mailbox))
 
     def answer(self, job: Job, answer: Answer) -> None:
-        self._inbox.put(_Answered(job, answer))
+        """Only for the event loop. The answers of one pass of it wake the device thread once."""
+        if not self._answers:
+            asyncio.get_running_loop().call_soon(self._send_answers)
+        self._answers.append(_Answered(job, answer))
+
+    def _send_answers(self) -> None:
+        self._inbox.put(self._answers)
+        self._answers = []
 
     def stop(self, before_close: Callable[[], None] | None = None) -> None:
         """Fail the requests, save the states and free the model.
@@ -150,8 +159,9 @@ class Worker:
             return False
         if message is None:
             self._serving = False
-        elif isinstance(message, _Answered):
-            self._scheduler.answer(message.job, message.answer)
+        elif isinstance(message, list):
+            for job, answer in message:
+                self._scheduler.answer(job, answer)
         else:
             self._accept(message)
         return True
