@@ -26,7 +26,7 @@ def stored_shapes(paths):
     return shapes
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "qwen3_5"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "qwen3_5", "gemma3"])
 def test_a_family_declares_exactly_the_weights_that_transformers_saves(name):
     folder = FIXTURES / "golden" / name
     declared = {name: weight.shape for name, weight in spec_of(folder).weights.items()}
@@ -40,7 +40,7 @@ def test_the_exports_are_the_tensors_of_disk_format_1():
     assert {name: export.shape(tokens=34) for name, export in exports.items()} == stored
 
 
-@pytest.mark.parametrize(("name", "tp_size"), [("qwen3_5", 2), ("qwen3", 4)])
+@pytest.mark.parametrize(("name", "tp_size"), [("qwen3_5", 2), ("qwen3", 4), ("gemma3", 4)])
 def test_each_rank_gets_what_its_own_model_declares_and_exports_join_again(name, tp_size):
     """At four, each of the two KV heads is on two ranks."""
     spec = spec_of(FIXTURES / "golden" / name)

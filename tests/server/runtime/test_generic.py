@@ -9,6 +9,7 @@ import pytest
 from mlx.utils import tree_flatten, tree_map
 from mlx_lm.utils import load_model
 
+from tests.support.engine_checks import converted
 from tests.support.models import HYBRID
 from tests.support.serving import reply_of, serving, system, user
 from tests.support.turns import GO, forget_states, logprobs, reminded
@@ -61,14 +62,18 @@ CONFIGS = {
     },
     "gemma": {"rope_theta": 10000.0},  # only plain KV, which resumes anywhere
 }
-ASK = {"max_tokens": 4, "logprobs": True, "logit_bias": dict.fromkeys(map(str, range(300)), -100)}
+REQUEST = {
+    "max_tokens": 4,
+    "logprobs": True,
+    "logit_bias": dict.fromkeys(map(str, range(300)), -100),
+}
 
 
-@pytest.fixture(scope="module", params=CONFIGS)
-def folder(request, tmp_path_factory):
-    folder = shutil.copytree(HYBRID, tmp_path_factory.mktemp("generic") / "model")
-    config = SMALL | CONFIGS[request.param] | {"model_type": request.param}
-    family = importlib.import_module(f"mlx_lm.models.{request.param}")
+def random_model(folder, model_type, options):
+    """A model that mlx-lm's own classes make, with the tiny hybrid's tokenizer."""
+    shutil.copytree(HYBRID, folder)
+    config = SMALL | options | {"model_type": model_type}
+    family = importlib.import_module(f"mlx_lm.models.{model_type}")
     mx.random.seed(0)
     weights = family.Model(family.ModelArgs.from_dict(config)).parameters()
     weights = tree_map(lambda w: w + 0.05 * mx.random.normal(w.shape), weights)
@@ -77,41 +82,63 @@ def folder(request, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module", params=CONFIGS)
+def folder(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("generic") / "model"
+    return random_model(folder, request.param, CONFIGS[request.param])
+
+
+def assert_agrees_with_stock_mlx_lm(server, folder):
+    tokens = list(range(300, 340))
+    ours = server.client.completions.create(
+        model="", prompt=tokens, max_tokens=1, logprobs=1, temperature=0
+    )
+    logits = load_model(folder)[0](mx.array([tokens]))[0, -1]
+    best = (logits - mx.logsumexp(logits)).max().item()
+    assert ours.choices[0].logprobs.token_logprobs == [pytest.approx(best, abs=1e-3)]
+
+
 def test_warm_equals_cold_and_stock_mlx_lm(folder, caplog):
     opening = system("Thank you. " * 8)
     with serving(folder, "--backend", "mlx") as server:
-        first = server.chat(opening, reminded("Hello.", "Be brief."), **ASK)
+        first = server.chat(opening, reminded("Hello.", "Be brief."), **REQUEST)
         requests = [(opening, user("Hello."), reply_of(first), GO), (opening, GO)]
-        warm = [server.chat(*request, **ASK) for request in requests]
+        warm = [server.chat(*request, **REQUEST) for request in requests]
         assert warm[0].twinkv["match"] == "visible-prefix" and warm[0].twinkv["prefilled"] <= 20
         assert warm[1].twinkv["cached"] > 20
         for request, served in zip(requests, warm, strict=True):
             forget_states(server)
-            cold = server.chat(*request, **ASK)
+            cold = server.chat(*request, **REQUEST)
             assert cold.twinkv["match"] == "miss" and logprobs(cold) == logprobs(served) != []
-        tokens = list(range(300, 340))
-        ours = server.client.completions.create(
-            model="", prompt=tokens, max_tokens=1, logprobs=1, temperature=0
-        )
-    logits = load_model(folder)[0](mx.array([tokens]))[0, -1]
-    best = (logits - mx.logsumexp(logits)).max().item()
-    assert ours.choices[0].logprobs.token_logprobs == [pytest.approx(best, abs=1e-3)]
+        assert_agrees_with_stock_mlx_lm(server, folder)
     assert (
         "this model runs on mlx-lm's own code, so it lacks speculation, slide, the disk cache,"
         " tensor parallelism, and batching of requests"
     ) in caplog.text
 
 
+@pytest.mark.parametrize(("bits", "generic"), [(4, False), (6, True)])
+def test_a_conversion_of_gemma_3_is_generic_only_if_its_format_is_unknown(bits, generic, tmp_path):
+    """This one has an output matrix of its own, which its config does not mention."""
+    options = {"sliding_window": 8, "sliding_window_pattern": 2}
+    plain = random_model(tmp_path / "plain", "gemma3_text", options)
+    packed = shutil.copytree(plain, tmp_path / "packed")
+    converted(plain, packed, bits)
+    with serving(packed, "--backend", "mlx") as server:
+        assert bool(server.service.model.spec.generic) == generic
+        assert_agrees_with_stock_mlx_lm(server, packed)
+
+
 def test_rebuild_goes_on_past_the_context(folder):
     with serving(folder, "--backend", "mlx", "--ctx", 128, "--context-shift", "rebuild") as server:
         history = [system("Hello.")]
         for _ in range(12):
-            turn = server.chat(*(history := [*history, user("Thank you. Go on.")]), **ASK)
+            history.append(user("Thank you. Go on."))
+            turn = server.chat(*history, **REQUEST)
             history.append(reply_of(turn))
         forget_states(server)
-        assert turn.twinkv["dropped"] and logprobs(server.chat(*history[:-1], **ASK)) == logprobs(
-            turn
-        )
+        assert turn.twinkv["dropped"]
+        assert logprobs(server.chat(*history[:-1], **REQUEST)) == logprobs(turn)
 
 
 @pytest.mark.parametrize(

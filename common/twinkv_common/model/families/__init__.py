@@ -7,7 +7,7 @@ from ...errors import ArchitectureError, StartupError
 from ..layers import Norm
 from ..quantization import FormatError, Quantization
 from ..spec import Generic, ModelSpec
-from . import llama, mistral, qwen2, qwen3, qwen3_5
+from . import gemma3, llama, mistral, qwen2, qwen3, qwen3_5
 from .parts import Config
 
 
@@ -30,6 +30,8 @@ FAMILIES = {  # by `model_type`
     "qwen3_5_text": Family(qwen3_5.read),
     "qwen3_5_moe": Family(qwen3_5.read_moe),
     "qwen3_5_moe_text": Family(qwen3_5.read_moe),
+    "gemma3": Family(gemma3.read, other_formats_are_generic=True),
+    "gemma3_text": Family(gemma3.read, other_formats_are_generic=True),
 }
 
 _CONTEXT_KEYS = (
