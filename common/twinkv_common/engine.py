@@ -67,8 +67,6 @@ class Row(NamedTuple):
     sample: bool  # whether to sample the token that follows them
     drafted: int = 0  # how many of the tokens, after a first one, are a draft
     chained: bool = False  # the input is the one token that the lane sampled in the last step
-    masks: Sequence[bytes] = ()  # only for `Blocking` engines
-    again: bool = False  # the same
 
     def agrees(self, index: int, token: int) -> bool:
         """Whether sample number `index` matches the draft, so that another sample is due."""
@@ -191,36 +189,3 @@ def run_step(
     engine.sample(masks or {}, frozenset())
     samples = engine.result()
     return [samples.get(row.lane, []) for row in rows]
-
-
-class Blocking:
-    """Gives the protocol to an engine that has only a blocking `step`, `export` and `restore`."""
-
-    step: Any
-    export: Any
-    restore: Any
-
-    def launch(self, rows: Sequence[Row]) -> None:
-        self._rows = rows
-
-    def sample(self, masks: Masks, dropped: Set[int]) -> None:
-        self._rows = [row._replace(masks=masks.get(row.lane, ())) for row in self._rows]
-
-    def result(self) -> dict[int, list[Sample]]:
-        results = zip(self._rows, self.step(self._rows), strict=True)
-        return {row.lane: samples for row, samples in results if samples}
-
-    def export_kv(self, sequence: int, tokens: range) -> Arrays:
-        return dict(self.export(sequence, tokens))
-
-    def export_checkpoint(self, checkpoint: int) -> Arrays:
-        return dict(self.export(checkpoint, range(0)))
-
-    def restore_kv(self, lane: int, arrays: Arrays, tokens: range) -> None:
-        self.restore(lane, arrays, tokens)
-
-    def restore_checkpoint(self, lane: int, arrays: Arrays) -> None:
-        self.restore(lane, arrays, range(0))
-
-    def close(self) -> None:
-        vars(self).clear()
