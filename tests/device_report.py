@@ -11,7 +11,7 @@ import click
 from tests.support.models import HYBRID
 from tests.support.serving import COMMAND
 
-SUITES = ("contract", "parity", "drafts_and_slides", "sampling", "quantization")
+SUITES = ("contract", "chained_steps", "parity", "drafts_and_slides", "sampling", "quantization")
 PRINT_BACKEND = """
 from twinkv_server.paths import cache_dir
 from twinkv_server.runtime.backends import select_backend

@@ -4,12 +4,21 @@ import numpy as np
 import pytest
 
 from tests.support.engine_checks import computed, same, text
-from tests.support.models import BACKENDS, RAW, cold, empty_engine, feed, load_engine, source_of
+from tests.support.models import (
+    BACKENDS,
+    CONTRACT_MODELS,
+    RAW,
+    cold,
+    empty_engine,
+    feed,
+    load_engine,
+    source_of,
+)
 from twinkv_common.engine import CacheFullError, Row, run_step
 
 pytestmark = [
     pytest.mark.parametrize("backend", BACKENDS),
-    pytest.mark.parametrize("name", ["qwen3", "qwen3_5"]),
+    pytest.mark.parametrize("name", CONTRACT_MODELS),
 ]
 
 

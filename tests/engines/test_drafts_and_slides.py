@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 from tests.support.engine_checks import computed, same, text
 from tests.support.models import (
     BACKENDS,
+    CONTRACT_MODELS,
     HYBRID,
     RAW,
     cold,
@@ -35,7 +36,7 @@ def decode(engine, lane, prompt, settings, count):
 
 
 @each_backend
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_5"])
+@pytest.mark.parametrize("name", CONTRACT_MODELS)
 def test_none_some_and_all_drafts_accepted_in_one_batch(backend, name):
     engine, _ = empty_engine(backend, name)
     settings = Sampling(seed=5, frequency_penalty=1, keep_logits=True)
@@ -63,8 +64,9 @@ def test_none_some_and_all_drafts_accepted_in_one_batch(backend, name):
 
 
 @each_backend
-def test_a_snapshot_taken_after_part_of_a_draft_equals_a_cold_run(backend):
-    engine, limits = empty_engine(backend, "qwen3_5")
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3"])
+def test_a_snapshot_taken_after_part_of_a_draft_equals_a_cold_run(backend, name):
+    engine, limits = empty_engine(backend, name)
     sequence, _ = computed(engine, limits, text(62, 0))
     run_step(engine, [Row(0, text(6, 1), True, drafted=5)])
     engine.commit({0: 3})

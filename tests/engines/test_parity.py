@@ -23,6 +23,7 @@ pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     "name",
     [
+        "gemma3",
         "llama",
         pytest.param("mistral", marks=pytest.mark.slow),
         "qwen2",

@@ -14,6 +14,7 @@ BOTH = [("jax", 2), ("mlx", 2)]
 @pytest.mark.parametrize(
     ("backend", "tp_size", "name"),
     [(*ranks, name) for ranks in BOTH for name in ("llama", "qwen3_5_moe")]
+    + [pytest.param(*ranks, "gemma3", marks=pytest.mark.slow) for ranks in BOTH]
     + [pytest.param("jax", 4, "qwen3", marks=pytest.mark.slow)],
 )
 def test_logits_match_transformers(backend, tp_size, name):
@@ -22,7 +23,8 @@ def test_logits_match_transformers(backend, tp_size, name):
 
 
 @pytest.mark.parametrize(
-    ("backend", "tp_size", "name"), [*((*ranks, "qwen3_5") for ranks in BOTH), ("jax", 4, "qwen3")]
+    ("backend", "tp_size", "name"),
+    [*((*ranks, name) for ranks in BOTH for name in ("qwen3_5", "gemma3")), ("jax", 4, "qwen3")],
 )
 @pytest.mark.slow
 def test_a_state_saved_at_one_degree_opens_at_another(backend, tp_size, name):

@@ -21,6 +21,8 @@ CACHE_DIR = ROOT / ".twinkv_cache"
 HYBRID = FIXTURES / "tiny-hybrid" / "model"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BACKENDS = ["jax", "mlx"]
+# Between them, these have every kind of state that a layer can keep.
+CONTRACT_MODELS = ["qwen3", "qwen3_5", "gemma3"]
 RAW = Sampling(temperature=0, keep_logits=True)
 
 
