@@ -12,7 +12,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 from safetensors.numpy import save_file
 
-from twinkv_common.model.spec import ModelSpec
+from twinkv_common.model.families import read_config
 from twinkv_server.model_files import ModelFiles
 from twinkv_server.runtime.model import Model
 
@@ -54,7 +54,8 @@ def main() -> None:
         shutil.copyfile(donor.folder / name, folder / name)
     (folder / "config.json").write_text(json.dumps(_CONFIG, indent=1))
     rng, tensors = np.random.default_rng(0), {}
-    for name, shape in ModelSpec.from_config(_CONFIG).tensor_shapes().items():
+    for name, weight in read_config(_CONFIG).weights.items():
+        shape = weight.shape
         tensors[f"model.{name}"] = (0.02 * rng.standard_normal(shape, np.float32)).astype(bfloat16)
     # Only whole words can win, so that every server streams a chunk for every token.
     piece = Model.load(donor).tokenizer.piece

@@ -12,7 +12,7 @@ from mlx_lm.utils import maybe_set_recommended_wired_limit
 
 from twinkv_common.engine import Arrays, CacheFullError, Masks, Row, Sample, Sampling
 from twinkv_common.model.sharding import Sharding
-from twinkv_common.model.sizing import ROOM_STEP, Limits, round_up
+from twinkv_common.model.sizing import CAPACITY_STEP, Limits, round_up
 from twinkv_common.model.spec import ModelSpec
 
 from .cache.sequence import KvBuffer
@@ -148,8 +148,8 @@ class MlxEngine:
 
     def _round_capacity(self, capacity: int) -> int:
         """Growth copies the cache, so it comes in steps of an eighth to a quarter of its size."""
-        step = max(ROOM_STEP, 1 << max(capacity.bit_length() - 3, 0))
-        return min(round_up(capacity, step), round_up(self._limits.ctx, ROOM_STEP))
+        step = max(CAPACITY_STEP, 1 << max(capacity.bit_length() - 3, 0))
+        return min(round_up(capacity, step), round_up(self._limits.ctx, CAPACITY_STEP))
 
     def _check_budget(self, more_bytes: int) -> None:
         if self.used_bytes() + more_bytes > self._limits.cache_bytes:

@@ -20,7 +20,7 @@ from mlx_lm.utils import _get_classes, load_model, maybe_set_recommended_wired_l
 
 from twinkv_common.engine import CacheFullError, Masks, Row, Sample, Sampling
 from twinkv_common.errors import StartupError
-from twinkv_common.model.sizing import ROOM_STEP, Limits, round_up
+from twinkv_common.model.sizing import CAPACITY_STEP, Limits, round_up
 from twinkv_common.model.spec import ModelSpec
 
 from .device import clear_pool, return_memory
@@ -169,7 +169,7 @@ class GenericEngine:
         return logits
 
     def _bytes_for(self, tokens: int) -> int:
-        return round_up(tokens, ROOM_STEP) * self._spec.token_bytes(self._limits.itemsize)
+        return round_up(tokens, CAPACITY_STEP) * self._spec.token_bytes(self._limits.itemsize)
 
     def _check_budget(self, more_bytes: int) -> None:
         if self.used_bytes() + more_bytes > self._limits.cache_bytes:
@@ -270,7 +270,10 @@ def _trim(caches: list[KVCache], length: int) -> None:
     for cache in caches:
         cache.offset = min(cache.offset, length)
         # Shrinking costs a copy, so it waits until it gives back more than a step of growth.
-        if cache.keys is not None and cache.keys.shape[2] > round_up(length, ROOM_STEP) + ROOM_STEP:
+        if (
+            cache.keys is not None
+            and cache.keys.shape[2] > round_up(length, CAPACITY_STEP) + CAPACITY_STEP
+        ):
             # The product makes the copy. A slice alone would keep the whole buffer alive.
             cache.keys = cache.keys[:, :, :length] * 1
             cache.values = cache.values[:, :, :length] * 1

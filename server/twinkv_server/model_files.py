@@ -13,6 +13,7 @@ from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError, safe_open
 
 from twinkv_common.errors import StartupError
+from twinkv_common.model.families import read_config
 from twinkv_common.model.quantization import plain_name
 from twinkv_common.model.spec import ModelSpec
 
@@ -44,7 +45,7 @@ class ModelFiles:
             folder = _download(source, _SMALL_FILES)
         if not (folder / "config.json").is_file():
             raise StartupError(f"{source} has no config.json: give a model in Hugging Face format")
-        return ModelFiles(source, folder, ModelSpec.from_config(_read_json(folder / "config.json")))
+        return ModelFiles(source, folder, read_config(_read_json(folder / "config.json")))
 
     @property
     def name(self) -> str:

@@ -79,7 +79,7 @@ def test_a_dropped_row_leaves_no_trace(backend, name, dropped):
     launch_chained(engine, [0, 1])
     assert engine.result()[0][0].token == expected[0]
     engine.sample({}, dropped)
-    saved = engine.checkpoint(0) if limits.recurrent else None
+    saved = engine.checkpoint(0) if limits.has_checkpoints else None
     second = {lane: sample.token for lane, [sample] in engine.result().items()}
     assert second == dict.fromkeys({0, 1} - dropped, expected[1])
     engine.start(2, engine.open(sequence, 63, 99), saved, RAW, [], [])

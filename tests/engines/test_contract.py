@@ -39,7 +39,7 @@ def test_a_fork_outlives_a_source_that_is_trimmed_and_rewritten(backend, name):
     head, middle = text(30, 0), text(100, 1)
     trunk, early = computed(engine, limits, head)
     feed(engine, 0, middle)
-    late = engine.checkpoint(0) if limits.recurrent else None
+    late = engine.checkpoint(0) if limits.has_checkpoints else None
     fork = engine.open(trunk, 130, 140)
     engine.trim(trunk, 30)
     engine.reserve(trunk, 60)
@@ -91,7 +91,7 @@ def test_a_full_cache_refuses_cleanly_and_its_memory_comes_back(backend, name, d
         for _ in range(1000):
             before = engine.used_bytes()
             handles.append(
-                engine.checkpoint(0) if limits.recurrent else engine.open(sequence, 9, 99)
+                engine.checkpoint(0) if limits.has_checkpoints else engine.open(sequence, 9, 99)
             )
     assert engine.used_bytes() == before <= limits.cache_bytes
     for handle in handles:
@@ -118,7 +118,7 @@ def test_an_export_resumes_on_the_other_engine(backend, name, dtype):
     np.testing.assert_array_equal(
         target.export_kv(opened, range(70, 300))["kv"], arrays["kv"][:, :, 20:]
     )
-    if limits.recurrent:
+    if limits.has_checkpoints:
         target.restore_checkpoint(2, arrays := source.export_checkpoint(saved))
         np.testing.assert_equal(target.export_checkpoint(target.checkpoint(2)), arrays)
     if dtype == "float32":

@@ -9,8 +9,7 @@ import pytest
 
 from tests.support.abstract import LANES, SPEC, trace
 from tests.support.configs import CONFIG_27B
-from twinkv_common.model.families import gemma3
-from twinkv_common.model.spec import ModelSpec
+from twinkv_common.model.families import gemma3, read_config
 from twinkv_jax.kernels import Kernels
 
 GPU = Kernels(cpu=False, block=4096)
@@ -108,7 +107,7 @@ def test_a_decoded_token_costs_its_active_experts_and_no_others():
             "num_experts_per_tok": active,
         }
         config = {"model_type": "qwen3_5_moe", "text_config": CONFIG_27B["text_config"] | sizes}
-        spec = replace(ModelSpec.from_config(config), mtp=True)
+        spec = replace(read_config(config), mtp=True)
         traced, _ = trace("layers", spec, GPU, 8192, (1, 1))
         assert for_cuda(traced) and for_cuda(
             trace("layers", spec.quantized(4), GPU, 8192, PREFILL)[0]

@@ -33,7 +33,7 @@ def test_a_state_saved_at_one_degree_opens_at_another(backend, tp_size, name):
         sequence, saved = computed(source, limits, text(70, 0))
         target.start(1, target.open(None, 0, 99), None, RAW, [], [])
         target.restore_kv(1, source.export_kv(sequence, range(70)), range(70))
-        if limits.recurrent:
+        if limits.has_checkpoints:
             target.restore_checkpoint(1, source.export_checkpoint(saved))
         np.testing.assert_allclose(feed(target, 1, [5]), feed(source, 0, [5]), atol=1e-3)
 

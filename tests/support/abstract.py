@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct as Abstract
 
 from tests.support.configs import CONFIG_27B
+from twinkv_common.model.families import read_config
 from twinkv_common.model.sharding import Sharding
-from twinkv_common.model.spec import ModelSpec
 from twinkv_jax.cache import store
 from twinkv_jax.cache.pool import PAGE
 from twinkv_jax.layers import decoder, mtp, sampler
@@ -18,7 +18,7 @@ from twinkv_jax.mesh import Mesh, Program
 from twinkv_jax.weights.loader import Weights
 from twinkv_jax.weights.packed import pack
 
-SPEC = replace(ModelSpec.from_config(CONFIG_27B), mtp=True)
+SPEC = replace(read_config(CONFIG_27B), mtp=True)
 LANES = 4
 GROUP = slice(0, 4)
 

@@ -28,7 +28,7 @@ def computed(engine, limits, tokens, capacity=256):
     sequence = engine.open(None, 0, capacity)
     engine.start(0, sequence, None, RAW, tokens, [])
     feed(engine, 0, tokens)
-    return sequence, engine.checkpoint(0) if limits.recurrent else None
+    return sequence, engine.checkpoint(0) if limits.has_checkpoints else None
 
 
 def worst_error(engine, name):

@@ -94,7 +94,7 @@ class FakeEngine:
         held.capacity = length
 
     def checkpoint(self, lane):
-        assert self.limits.recurrent
+        assert self.limits.has_checkpoints
         self._assert_still(self.lanes[lane].sequence)
         self._call(CHECKPOINT_BYTES)
         self.checkpoints[handle := next(self._handles)] = self.lanes[lane].recurrent
@@ -167,7 +167,7 @@ class FakeEngine:
 
     def slide(self, source, ranges, capacity):
         """Exact, unlike a real one, so that a wrong range shows as a wrong hash."""
-        assert not self.limits.recurrent
+        assert not self.limits.has_checkpoints
         old = self.sequences[source].hashes
         handle = self.open(None, 0, capacity)
         new = self.sequences[handle].hashes
@@ -207,7 +207,7 @@ class FakeEngine:
             if agreed and left <= row.drafted:
                 state = (
                     held.hashes[-1],
-                    lane.recurrent if self.limits.recurrent else held.hashes[-1],
+                    lane.recurrent if self.limits.has_checkpoints else held.hashes[-1],
                 )
                 # The mask is not applied, but comes back for the caller to check.
                 mask = [masks[len(samples)]] if masks else ()

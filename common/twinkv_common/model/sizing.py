@@ -11,7 +11,7 @@ from .support import Kind
 Dtype = Literal["bfloat16", "float32"]
 Speculate = Literal["auto", "off", "ngram", "mtp"]
 
-ROOM_STEP = 256  # no engine rounds a whole context's capacity up by more than this many tokens
+CAPACITY_STEP = 256  # no engine rounds a whole context's capacity up by more than this many tokens
 
 _ITEMSIZE = {"bfloat16": 2, "float32": 4}
 _CHUNK_TOKENS = {"cpu": 256, "metal": 512, "cuda": 2048}
@@ -62,7 +62,7 @@ class Limits:
         return _ITEMSIZE[self.dtype]
 
     @property
-    def recurrent(self) -> bool:
+    def has_checkpoints(self) -> bool:
         """Whether the model has state that cannot be rewound: a recurrence or a sliding window."""
         return self.checkpoint_tokens > 0
 
@@ -90,15 +90,15 @@ class _Footprint:
         """What a lone request needs beside its tokens: two checkpoints, each rounded up."""
         if not self.checkpoint:
             return 0
-        return 2 * (self.checkpoint + ROOM_STEP * self.token)
+        return 2 * (self.checkpoint + CAPACITY_STEP * self.token)
 
     def cache_for(self, ctx: int) -> int:
         """The smallest cache that holds a context of this length."""
-        return round_up(ctx, ROOM_STEP) * self.token + self.overhead
+        return round_up(ctx, CAPACITY_STEP) * self.token + self.overhead
 
     def longest_context(self, cache_bytes: int) -> int:
         tokens = (cache_bytes - self.overhead) // self.token
-        return tokens // ROOM_STEP * ROOM_STEP
+        return tokens // CAPACITY_STEP * CAPACITY_STEP
 
 
 def size_for(
@@ -227,7 +227,7 @@ def _default_cache_bytes(
 def _context(spec: ModelSpec, footprint: _Footprint, cache_bytes: int, wanted: int | None) -> int:
     """The wanted context, or else the longest that the model and the cache allow."""
     longest = footprint.longest_context(cache_bytes)
-    least = wanted or ROOM_STEP
+    least = wanted or CAPACITY_STEP
     if longest < least:
         raise StartupError(
             f"a context of {least} tokens needs {show_bytes(footprint.cache_for(least))}"
@@ -237,7 +237,7 @@ def _context(spec: ModelSpec, footprint: _Footprint, cache_bytes: int, wanted: i
 
 
 def _chunk(device: Device, ctx: int, deterministic: bool) -> int:
-    chunk = min(_CHUNK_TOKENS[device.kind], round_up(ctx, ROOM_STEP))
+    chunk = min(_CHUNK_TOKENS[device.kind], round_up(ctx, CAPACITY_STEP))
     if deterministic:  # a chunk is then also the unit of reuse, so it is smaller
         return chunk // 4
     return chunk

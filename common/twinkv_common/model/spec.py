@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 from ..errors import StartupError
 from .formats import Format
@@ -48,12 +47,6 @@ class ModelSpec:
     quantization: Quantization | None = None
     generic: Generic | None = None
 
-    @staticmethod
-    def from_config(config: Mapping[str, Any]) -> "ModelSpec":
-        from .families import read_config  # the families import this module
-
-        return read_config(config)
-
     @property
     def loaded_head(self) -> MtpHead | None:
         return self.mtp_head if self.mtp else None
@@ -93,9 +86,6 @@ class ModelSpec:
         if self.loaded_head:
             weights.update(prefixed("mtp", self.loaded_head.weights))
         return weights
-
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: weight.shape for name, weight in self.weights.items()}
 
     @cached_property
     def packings(self) -> Mapping[str, Packing]:

@@ -45,7 +45,7 @@ class Batcher:
 
     def _chunk_size(self, run: Run, budget: int) -> int:
         size = min(run.pending, reusable_length(self._limits, budget))
-        if self._limits.recurrent:  # a checkpoint can be taken only where a chunk ends
+        if self._limits.has_checkpoints:  # a checkpoint can be taken only where a chunk ends
             for position in run.job.prompt.marks:
                 if position > run.position:
                     size = min(size, position - run.position)

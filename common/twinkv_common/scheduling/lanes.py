@@ -91,7 +91,7 @@ class Lanes:
         piece = restore.load_next(self._engine, run.lane, wait)
         if not piece:
             return
-        if self._limits.recurrent and not piece.is_checkpoint:
+        if self._limits.has_checkpoints and not piece.is_checkpoint:
             return  # the KV is of no use until the checkpoint has come
         run.job.restored += restore.position - run.position
         run.position = restore.position
@@ -120,7 +120,7 @@ class Lanes:
         if run.position > len(prompt.tokens):
             return
         self.tree.advance(run.lease, run.tokens[: reusable_length(self._limits, run.position)])
-        if self._limits.recurrent and run.position in prompt.marks:
+        if self._limits.has_checkpoints and run.position in prompt.marks:
             self.tree.checkpoint(run.lease, run.lane, prompt.marks[run.position])
 
     def release(self, run: Run) -> None:
@@ -135,7 +135,7 @@ class Lanes:
         if not self._limits.deterministic:  # that mode keeps just the chunks that were published
             self.tree.advance(run.lease, run.tokens[:length])
         # A state that ran past the reply, as it does at a stop string, is of no use.
-        if self._limits.recurrent and run.lease.node.end == run.position:
+        if self._limits.has_checkpoints and run.lease.node.end == run.position:
             self._engine.trim(run.lease.sequence, run.position)
             self.tree.checkpoint(run.lease, run.lane, Mark.REPLY)
         ends_turn = job.finish is not None and job.finish.is_whole

@@ -24,7 +24,7 @@ class Restore:
         if prompt.slid or limit <= start:
             return None
         saved = archive.prefix(prompt.space, tokens)
-        pieces = restorable_pieces(saved, start, limit, needs_checkpoint=limits.recurrent)
+        pieces = restorable_pieces(saved, start, limit, needs_checkpoint=limits.has_checkpoints)
         if not pieces:
             return None
         end = reusable_length(limits, pieces[-1].end)

@@ -72,7 +72,7 @@ def test_each_token_is_written_once_and_two_checkpoints_stay(start, tmp_path):
     spans = [path.name.split("-")[1:3] for path in stored(tmp_path, "kv")]
     assert sum(int(end) - int(begin) for begin, end in spans) == len(turn.tokens) + 6
     checkpoints = [path.name.split("-")[0] for path in stored(tmp_path, "s*")]
-    assert sorted(checkpoints) == ["shared", "state"] * core.limits.recurrent
+    assert sorted(checkpoints) == ["shared", "state"] * core.limits.has_checkpoints
 
 
 def test_an_evicted_conversation_comes_back(start):

@@ -8,13 +8,13 @@ import pytest
 from safetensors import safe_open
 
 from tests.support.models import FIXTURES, HYBRID
+from twinkv_common.model.families import read_config
 from twinkv_common.model.quantization import plain_name
 from twinkv_common.model.sharding import Sharding
-from twinkv_common.model.spec import ModelSpec
 
 
 def spec_of(folder):
-    return ModelSpec.from_config(json.loads((folder / "config.json").read_text()))
+    return read_config(json.loads((folder / "config.json").read_text()))
 
 
 def stored_shapes(paths):

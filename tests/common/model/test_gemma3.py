@@ -7,12 +7,12 @@ import pytest
 from tests.support.configs import CONFIG_GEMMA3_27B
 from tests.support.models import FIXTURES
 from twinkv_common.errors import StartupError
+from twinkv_common.model.families import read_config
 from twinkv_common.model.sizing import Device, size_for
-from twinkv_common.model.spec import ModelSpec
 
 GIB = 2**30
 TINY = json.loads((FIXTURES / "golden" / "gemma3" / "config.json").read_text())
-SPEC_27B = ModelSpec.from_config(CONFIG_GEMMA3_27B)
+SPEC_27B = read_config(CONFIG_GEMMA3_27B)
 
 
 def test_the_27b_keeps_only_the_windows_of_its_52_sliding_layers():
@@ -33,8 +33,8 @@ def test_the_older_keys_give_the_model_that_transformers_5_describes():
         "rope_scaling": {"rope_type": "linear", "factor": 4.0},
     }
     newer = TINY | {"sliding_window_pattern": None}
-    assert ModelSpec.from_config(older) == ModelSpec.from_config(newer)
-    assert [layer.mixer.window for layer in ModelSpec.from_config(older).layers] == [
+    assert read_config(older) == read_config(newer)
+    assert [layer.mixer.window for layer in read_config(older).layers] == [
         24,
         24,
         None,
@@ -58,7 +58,7 @@ def test_the_older_keys_give_the_model_that_transformers_5_describes():
     ],
 )
 def test_what_the_layers_cannot_express_is_left_to_mlx_lm_by_name(change, named):
-    assert named in ModelSpec.from_config(TINY | change).generic.refusal
+    assert named in read_config(TINY | change).generic.refusal
 
 
 def test_a_slide_is_refused_for_the_windows():

@@ -2,11 +2,11 @@ import pytest
 
 from tests.support.configs import CONFIG_27B
 from twinkv_common.errors import StartupError
+from twinkv_common.model.families import read_config
 from twinkv_common.model.sizing import Device, size_for
-from twinkv_common.model.spec import ModelSpec
 
 GIB = 2**30
-SPEC = ModelSpec.from_config(CONFIG_27B)
+SPEC = read_config(CONFIG_27B)
 
 
 def test_the_sizes_of_a_27b_hybrid():
