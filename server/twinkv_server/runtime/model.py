@@ -14,7 +14,7 @@ from ..replies.grammar import Grammars
 from ..templates.jinja import template_source
 from ..templates.template import ChatTemplate
 from ..tokenizing.tokenizer import Tokenizer
-from ..tokenizing.vocabularies import load_vocabulary
+from ..tokenizing.vocabularies import Vocabulary, load_vocabulary
 
 _SAMPLING_RANGES = {  # the settings that generation_config.json may give
     "temperature": (0, 100),
@@ -42,11 +42,16 @@ class Model:
     @staticmethod
     def load(files: ModelFiles, chat_template: Path | None = None) -> "Model":
         tokenizer_config = files.settings("tokenizer_config.json")
-        tokenizer = Tokenizer(load_vocabulary(files.folder, tokenizer_config))
-        if len(tokenizer.vocabulary.pieces) > files.spec.vocab:
-            raise StartupError("the tokenizer has more tokens than the model: use the model's own")
+        vocabulary = load_vocabulary(files.folder, tokenizer_config)
         special_tokens = _special_tokens(tokenizer_config)
         source = template_source(files, chat_template)
+        in_use = [
+            source or "",
+            special_tokens.get("bos_token", ""),
+            special_tokens.get("eos_token", ""),
+        ]
+        _fit_vocabulary(vocabulary, files.spec.vocab, in_use)
+        tokenizer = Tokenizer(vocabulary)
         stop_tokens = _stop_tokens(files, tokenizer, special_tokens.get("eos_token", ""))
         return Model(
             name=files.name,
@@ -57,6 +62,18 @@ class Model:
             sampling=_default_sampling(files.settings("generation_config.json")),
             grammars=Grammars(tokenizer, files.spec.vocab, stop_tokens),
         )
+
+
+def _fit_vocabulary(vocabulary: Vocabulary, size: int, in_use: list[str]) -> None:
+    """Treat tokens that the model lacks as ordinary text, if they are special and unused.
+
+    Gemma 3's text-only models share a tokenizer whose last token stands for a part of an image.
+    """
+    for token in range(size, len(vocabulary.pieces)):
+        control = vocabulary.pieces[token].decode(errors="replace")
+        if token not in vocabulary.special or any(control in text for text in in_use):
+            raise StartupError("the tokenizer has more tokens than the model: use the model's own")
+        vocabulary.controls.pop(control, None)
 
 
 def _special_tokens(tokenizer_config: Mapping[str, Any]) -> dict[str, str]:

@@ -1,16 +1,15 @@
 """Architectures that only mlx-lm's own code runs, as small random models, over HTTP."""
 
-import importlib
 import json
 import shutil
 
 import mlx.core as mx
 import pytest
-from mlx.utils import tree_flatten, tree_map
 from mlx_lm.utils import load_model
 
 from tests.support.engine_checks import converted
 from tests.support.models import HYBRID
+from tests.support.random_models import REQUEST, SMALL, random_model
 from tests.support.serving import reply_of, serving, system, user
 from tests.support.turns import GO, forget_states, logprobs, reminded
 from twinkv_common.errors import StartupError
@@ -19,17 +18,6 @@ from twinkv_server.runtime.backends import select_backend
 from twinkv_server.runtime.startup import find_model
 from twinkv_server.settings import Settings
 
-SMALL = {
-    "vocab_size": 832,
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "max_position_embeddings": 512,
-    "rms_norm_eps": 1e-6,
-}
 CONFIGS = {
     "olmo3": {
         "sliding_window": 8,
@@ -62,24 +50,6 @@ CONFIGS = {
     },
     "gemma": {"rope_theta": 10000.0},  # only plain KV, which resumes anywhere
 }
-REQUEST = {
-    "max_tokens": 4,
-    "logprobs": True,
-    "logit_bias": dict.fromkeys(map(str, range(300)), -100),
-}
-
-
-def random_model(folder, model_type, options):
-    """A model that mlx-lm's own classes make, with the tiny hybrid's tokenizer."""
-    shutil.copytree(HYBRID, folder)
-    config = SMALL | options | {"model_type": model_type}
-    family = importlib.import_module(f"mlx_lm.models.{model_type}")
-    mx.random.seed(0)
-    weights = family.Model(family.ModelArgs.from_dict(config)).parameters()
-    weights = tree_map(lambda w: w + 0.05 * mx.random.normal(w.shape), weights)
-    mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(weights)))
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
 
 
 @pytest.fixture(scope="module", params=CONFIGS)
