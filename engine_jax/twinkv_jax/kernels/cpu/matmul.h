@@ -82,14 +82,16 @@ struct WeightMatrix {
 // Weights go from memory straight to registers, as reading them is all that decoding waits for.
 template <int kRows, int kTokens, class Matrix>
 ALWAYS_INLINE void DotProducts(const Matrix& matrix, long first_row, const float* x, float* out) {
-  constexpr int kChunksAhead = 32 * kRows;
+  // The rows are read side by side, so several tokens prefetch at least a whole block ahead. For
+  // one token, which only waits for memory, that was measured to lose as much as it gains.
+  long chunks_ahead = kRows * (kTokens == 1 ? 32 : std::max(32L, matrix.chunks_per_row));
   const WordX8* block = matrix.chunks + first_row * matrix.chunks_per_row;
   FloatX8 sums[kRows][kTokens] = {};
   for (long chunk = 0; chunk < matrix.chunks_per_row; chunk++) {
     UNROLL
     for (int r = 0; r < kRows; r++) {
       // The prefetches walk the rows in memory order, and a cache line holds two chunks.
-      if (r % 2 == 0) __builtin_prefetch(block + chunk * kRows + r + kChunksAhead);
+      if (r % 2 == 0) __builtin_prefetch(block + chunk * kRows + r + chunks_ahead);
       FloatX8 weights[Matrix::kPerWord];
       matrix.Unpack(std::min(first_row + r, matrix.rows - 1), chunk, weights);
       UNROLL
