@@ -71,7 +71,6 @@ class _Stages(NamedTuple):
     Running a stage for a row that does not need it changes nothing.
     """
 
-    any: Array
     adjust: Array
     random: Array
     top_k: Array
@@ -116,6 +115,7 @@ def sample(
     It goes in T rounds, because each sample changes the penalties of the next. The results start
     with the axes `[T, B]`, and have `NO_TOKEN` where no sample was due.
     """
+    sample_rows = _sample_in_turn if row_by_row else _sample_together
 
     def sample_round(
         carry: tuple[SamplerState, Array], packed_orders: Array
@@ -123,9 +123,7 @@ def sample(
         state, agrees = carry
         orders = Order(*packed_orders.T)
         lanes = jnp.where(agrees, orders.lane, NO_LANE)
-        tokens, logprobs = _sample_rows(
-            state, logits, masks, orders._replace(lane=lanes), row_by_row
-        )
+        tokens, logprobs = sample_rows(state, logits, masks, orders._replace(lane=lanes))
         state = state._replace(
             counts=state.counts.at[lanes, tokens].add(1, mode="drop"),
             last_tokens=write_lanes(state.last_tokens, lanes, tokens),
@@ -139,20 +137,45 @@ def sample(
     return state, tokens, logprobs
 
 
-def _sample_rows(
-    state: SamplerState, logits: Array, masks: Array, orders: Order[Array], row_by_row: bool
+def _sample_in_turn(
+    state: SamplerState, logits: Array, masks: Array, orders: Order[Array]
 ) -> tuple[Array, Logprobs]:
-    settings = Settings(*read_lanes(state.settings, orders.lane).T)
-    stages = _stages_for(settings, orders)
-    sample_row = partial(_sample_row, state, logits, masks)
-    sampled: tuple[Array, Logprobs]
-    if row_by_row:
-        # One row keeps a CPU's core busy, so the rows take turns and each runs only its own stages.
-        sampled = lax.map(lambda row: sample_row(*row), (stages, settings, orders))
-    else:
-        # On a GPU the rows go together, through every stage that any of them needs.
-        sampled = jax.vmap(partial(sample_row, jax.tree.map(jnp.any, stages)))(settings, orders)
-    return sampled
+    """For a CPU, whose core one row keeps busy. Each row runs only its own stages."""
+    rows = len(orders.lane)
+    stages = _stages_for(_settings_of(state, orders), orders)
+    has_stages = stages.adjust | stages.random | stages.logprobs
+
+    def with_stages(index: Array) -> tuple[Array, Logprobs]:
+        order = Order(*jnp.stack(orders, 1)[index])
+        settings = _settings_of(state, order)
+        return _sample_row(state, logits, masks, _stages_for(settings, order), settings, order)
+
+    def likeliest(index: Array) -> tuple[Array, Logprobs]:
+        return logits[orders.row[index], orders.position[index]].argmax(), _blank_logprobs(logits)
+
+    def sample_row(index: Array, results: tuple[Array, Logprobs]) -> tuple[Array, Logprobs]:
+        # Merely unpacking a row's settings would take XLA as long as a greedy sample does.
+        result = lax.cond(has_stages[index], with_stages, likeliest, index)
+        results = jax.tree.map(lambda column, value: column.at[index].set(value), results, result)
+        return results
+
+    end = jnp.where(orders.lane != NO_LANE, jnp.arange(rows) + 1, 0).max()
+    blank = (jnp.zeros(rows, jnp.int32), _blank_logprobs(logits, rows))
+    results: tuple[Array, Logprobs] = lax.fori_loop(0, end, sample_row, blank)
+    return results
+
+
+def _sample_together(
+    state: SamplerState, logits: Array, masks: Array, orders: Order[Array]
+) -> tuple[Array, Logprobs]:
+    """For a GPU. All the rows go through every stage that any of them needs."""
+    settings = _settings_of(state, orders)
+    stages = jax.tree.map(jnp.any, _stages_for(settings, orders))
+    return jax.vmap(partial(_sample_row, state, logits, masks, stages))(settings, orders)
+
+
+def _settings_of(state: SamplerState, orders: Order[Array]) -> Settings[Array]:
+    return Settings(*read_lanes(state.settings, orders.lane).T)
 
 
 def _stages_for(settings: Settings[Array], orders: Order[Array]) -> _Stages:
@@ -166,7 +189,6 @@ def _stages_for(settings: Settings[Array], orders: Order[Array]) -> _Stages:
         | (orders.has_mask != 0)
     )
     return _Stages(
-        any=is_due,
         adjust=is_due & is_adjusted,
         random=is_random,
         top_k=is_random & (settings.top_k > 0),
@@ -184,20 +206,14 @@ def _sample_row(
     order: Order[Array],
 ) -> tuple[Array, Logprobs]:
     at = (order.row, order.position)
-
-    def choose() -> Array:
-        adjust = partial(_adjust, state, settings, order.lane, masks[at])
-        scores = _stage(stages.adjust, adjust, logits[at])
-        scores = _stage(stages.random, partial(_perturb, stages, settings, order), scores)
-        return scores.argmax()
-
-    token = lax.cond(stages.any, choose, lambda: jnp.int32(0))
-
-    def logprobs() -> Logprobs:
-        return _logprobs(logits[at], token)
-
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(logprobs))
-    return token, lax.cond(stages.logprobs, logprobs, lambda: blank)
+    adjust = partial(_adjust, state, settings, order.lane, masks[at])
+    scores = _stage(stages.adjust, adjust, logits[at])
+    scores = _stage(stages.random, partial(_perturb, stages, settings, order), scores)
+    token = scores.argmax()
+    logprobs = lax.cond(
+        stages.logprobs, lambda: _logprobs(logits[at], token), lambda: _blank_logprobs(logits)
+    )
+    return token, logprobs
 
 
 def _stage(runs: Array, function: Callable[[Array], Array], x: Array) -> Array:
@@ -274,3 +290,12 @@ def _logprobs(logits: Array, token: Array) -> Logprobs:
     logprobs = jax.nn.log_softmax(logits)
     top_logprobs, top_tokens = lax.top_k(logprobs, min(MAX_ALTERNATIVES, len(logprobs)))
     return Logprobs(chosen=logprobs[token], top_tokens=top_tokens, top_logprobs=top_logprobs)
+
+
+def _blank_logprobs(logits: Array, *leading: int) -> Logprobs:
+    top = (*leading, min(MAX_ALTERNATIVES, logits.shape[-1]))
+    return Logprobs(
+        chosen=jnp.zeros(leading, jnp.float32),
+        top_tokens=jnp.zeros(top, jnp.int32),
+        top_logprobs=jnp.zeros(top, jnp.float32),
+    )
