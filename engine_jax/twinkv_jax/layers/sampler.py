@@ -65,6 +65,9 @@ class Logprobs(NamedTuple):
     top_logprobs: Array
 
 
+_Sampled = tuple[Array, Logprobs]  # tokens, and their logprobs
+
+
 class _Stages(NamedTuple):
     """Which stages run. Each passes over the vocabulary, and some do so many times.
 
@@ -119,7 +122,7 @@ def sample(
 
     def sample_round(
         carry: tuple[SamplerState, Array], packed_orders: Array
-    ) -> tuple[tuple[SamplerState, Array], tuple[Array, Logprobs]]:
+    ) -> tuple[tuple[SamplerState, Array], _Sampled]:
         state, agrees = carry
         orders = Order(*packed_orders.T)
         lanes = jnp.where(agrees, orders.lane, NO_LANE)
@@ -139,35 +142,37 @@ def sample(
 
 def _sample_in_turn(
     state: SamplerState, logits: Array, masks: Array, orders: Order[Array]
-) -> tuple[Array, Logprobs]:
+) -> _Sampled:
     """For a CPU, whose core one row keeps busy. Each row runs only its own stages."""
     rows = len(orders.lane)
     stages = _stages_for(_settings_of(state, orders), orders)
     has_stages = stages.adjust | stages.random | stages.logprobs
 
-    def with_stages(index: Array) -> tuple[Array, Logprobs]:
+    def with_stages(index: Array) -> _Sampled:
         order = Order(*jnp.stack(orders, 1)[index])
         settings = _settings_of(state, order)
         return _sample_row(state, logits, masks, _stages_for(settings, order), settings, order)
 
-    def likeliest(index: Array) -> tuple[Array, Logprobs]:
+    def likeliest(index: Array) -> _Sampled:
         return logits[orders.row[index], orders.position[index]].argmax(), _blank_logprobs(logits)
 
-    def sample_row(index: Array, results: tuple[Array, Logprobs]) -> tuple[Array, Logprobs]:
+    def sample_row(index: Array, results: _Sampled) -> _Sampled:
         # Merely unpacking a row's settings would take XLA as long as a greedy sample does.
         result = lax.cond(has_stages[index], with_stages, likeliest, index)
-        results = jax.tree.map(lambda column, value: column.at[index].set(value), results, result)
-        return results
+        updated: _Sampled = jax.tree.map(
+            lambda column, value: column.at[index].set(value), results, result
+        )
+        return updated
 
     end = jnp.where(orders.lane != NO_LANE, jnp.arange(rows) + 1, 0).max()
     blank = (jnp.zeros(rows, jnp.int32), _blank_logprobs(logits, rows))
-    results: tuple[Array, Logprobs] = lax.fori_loop(0, end, sample_row, blank)
+    results: _Sampled = lax.fori_loop(0, end, sample_row, blank)
     return results
 
 
 def _sample_together(
     state: SamplerState, logits: Array, masks: Array, orders: Order[Array]
-) -> tuple[Array, Logprobs]:
+) -> _Sampled:
     """For a GPU. All the rows go through every stage that any of them needs."""
     settings = _settings_of(state, orders)
     stages = jax.tree.map(jnp.any, _stages_for(settings, orders))
@@ -204,7 +209,7 @@ def _sample_row(
     stages: _Stages,
     settings: Settings[Array],
     order: Order[Array],
-) -> tuple[Array, Logprobs]:
+) -> _Sampled:
     at = (order.row, order.position)
     adjust = partial(_adjust, state, settings, order.lane, masks[at])
     scores = _stage(stages.adjust, adjust, logits[at])
