@@ -144,7 +144,7 @@ class Generation:
         for sample in samples:
             reader.push(sample)
             if reader.stopped:
-                worker.answer(self._job, Stop(sampled=len(reader.samples), kept=reader.kept))
+                worker.answer(self._job, Stop(sampled=len(reader.tokens), kept=reader.kept))
                 return
         if self._prepared.constraint:
             mask = await asyncio.to_thread(_next_mask, self._prepared.constraint, samples)
@@ -165,7 +165,7 @@ class Generation:
             )
 
     def _shift(self) -> Prompt | None:
-        prompt = self._turn.shift([sample.token for sample in self._reader.samples])
+        prompt = self._turn.shift(self._reader.tokens)
         if prompt:
             self._service.find_saved_states(prompt)
         return prompt

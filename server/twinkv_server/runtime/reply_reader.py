@@ -1,5 +1,6 @@
 """From one reply's sampled tokens to its events: text, reasoning, calls and logprobs."""
 
+from collections import deque
 from collections.abc import Callable
 
 from twinkv_common.engine import Sample
@@ -30,11 +31,11 @@ class ReplyReader:
         self._detokenizer = Detokenizer(tokenizer, request.stops, syntax.markers)
         self._parser = ReplyParser(syntax)
         self._blocks = Blocks()
-        self._scored = 0  # samples whose logprobs have been sent
+        self._unscored: deque[Logprob] = deque()  # of the last tokens, whose text is held back
         self._has_its_call = False  # the only one allowed, where calls may not be parallel
         opens_reply = isinstance(request.prompt, Conversation) and not request.prompt.prefill
         self._strips_first_space = opens_reply and tokenizer.adds_space
-        self.samples: list[Sample] = []
+        self.tokens: list[int] = []
         self.reasoning_tokens = 0
 
     @property
@@ -53,7 +54,7 @@ class ReplyReader:
 
     @property
     def kept(self) -> int:
-        """How many of the samples have had all their text sent."""
+        """How many of the tokens have had all their text sent."""
         return self._detokenizer.released_tokens
 
     @property
@@ -61,7 +62,11 @@ class ReplyReader:
         return self._parser.malformed
 
     def push(self, sample: Sample) -> None:
-        self.samples.append(sample)
+        self.tokens.append(sample.token)
+        if sample.logprob is not None:
+            piece = self._tokenizer.piece
+            alternatives = [Logprob(piece(token), value) for token, value in sample.alternatives]
+            self._unscored.append(Logprob(piece(sample.token), sample.logprob, alternatives))
         self._read(self._detokenizer.push(sample.token))
 
     def end(self, truncated: bool) -> Reply:
@@ -74,10 +79,10 @@ class ReplyReader:
         return Reply(self._blocks.message(self._request.signature), tokens, self.kept)
 
     def _read(self, text: str) -> None:
-        if self._strips_first_space and len(self.samples) == 1:
+        if self._strips_first_space and len(self.tokens) == 1:
             text = text.removeprefix(" ")
         self._publish(self._parser.feed(text))
-        if self.samples and self.samples[0].logprob is not None:
+        if self._unscored:
             self._send_logprobs()
 
     def _publish(self, events: list[Delta]) -> None:
@@ -87,19 +92,15 @@ class ReplyReader:
             if isinstance(event, CallEnd) and not self._request.calls.parallel:
                 self._has_its_call = True
             elif isinstance(event, Reasoning):
-                self.reasoning_tokens = len(self.samples)
+                self.reasoning_tokens = len(self.tokens)
             self._blocks.add(event)
             self._send(event)
 
     def _send_logprobs(self) -> None:
         """A token's logprob is sent only after its text, which a stop string may hold back."""
-        piece = self._tokenizer.piece
-        released = self.samples[self._scored : self.kept]
-        self._scored = self.kept
+        held_back = len(self.tokens) - self.kept
         logprobs = []
-        for sample in released:
-            assert sample.logprob is not None
-            alternatives = [Logprob(piece(token), value) for token, value in sample.alternatives]
-            logprobs.append(Logprob(piece(sample.token), sample.logprob, alternatives))
+        while len(self._unscored) > held_back:
+            logprobs.append(self._unscored.popleft())
         if logprobs:
             self._send(Scores(logprobs))

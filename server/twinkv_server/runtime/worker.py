@@ -1,6 +1,7 @@
 """The device thread, which runs the scheduler and the engine and nothing else."""
 
 import asyncio
+import gc
 import logging
 import queue
 import sys
@@ -29,6 +30,9 @@ _RETRY_SAVE_SECONDS = 60.0  # for what the write rate held back
 _ANSWER_SECONDS = 0.02  # the longest that one request's text handling holds up the others
 # After each call to the device, its thread waits this long for the GIL if another one is busy.
 _SWITCH_SECONDS = 0.001
+# A full garbage collection walks every token list and stops all threads. With Python's threshold
+# of 700 objects, the events in flight for a few dozen streams would keep bringing one on.
+_GC_THRESHOLD = 10_000
 
 
 class UnavailableError(Exception):
@@ -56,6 +60,7 @@ class Worker:
     ) -> None:
         """Returns once the engine is ready. It is made on the device thread, as MLX requires."""
         sys.setswitchinterval(_SWITCH_SECONDS)
+        gc.set_threshold(_GC_THRESHOLD)
         self.archive = archive
         self.healthy = True
         self.stopping = False
