@@ -61,6 +61,7 @@ class FakeEngine:
 
     def reset(self):
         self.sequences, self.checkpoints, self.lanes, self.tentative = {}, {}, {}, {}
+        self.uncommitted = set()  # all the lanes of a step with drafts, as an engine may batch them
         self.launched = None  # rows that wait for `sample`
         self.unread = deque()  # the samples of each step that waits for `result`
         self.broken = False
@@ -134,6 +135,8 @@ class FakeEngine:
         rows, self.launched = self.launched, None
         assert dropped <= {row.lane for row in rows if row.chained}
         self.dropped += len(dropped)
+        if any(row.drafted for row in rows):
+            self.uncommitted = {row.lane for row in rows}
         samples = {
             row.lane: self._row(row, masks.get(row.lane)) for row in rows if row.lane not in dropped
         }
@@ -144,6 +147,7 @@ class FakeEngine:
         return self.unread.popleft()
 
     def commit(self, kept):
+        self.uncommitted = set()
         for number, consumed in kept.items():
             self._call()
             lane, (length, recurrent, tokens) = self.lanes[number], self.tentative.pop(number)
@@ -224,7 +228,7 @@ class FakeEngine:
         return tokens + CHECKPOINT_BYTES * len(self.checkpoints)
 
     def _open_lanes(self):
-        return {*self.tentative, *(row.lane for row in self.launched or ())}
+        return {*self.uncommitted, *(row.lane for row in self.launched or ())}
 
     def _assert_still(self, sequence):
         in_step = {self.lanes[lane].sequence for lane in self._open_lanes()}

@@ -46,6 +46,7 @@ class Scheduler:
         self._idle: deque[Job] = deque(maxlen=MOST_IDLE_JOBS)
         self._batcher = Batcher(limits)
         self._lookahead: Step = {}  # launched, but not sampled
+        self._unpublished: list[Run] = []  # the last step's runs, until that step is committed
         self._admission_is_due = False  # whether a waiting job might start, if it were tried again
         self._events: list[tuple[Job, TokenEvent]] = []
         self.tree = self._lanes.tree
@@ -129,6 +130,7 @@ class Scheduler:
         for run in self._running:
             self._finish(run.job, Finish.FAILED)
         self._lanes.clear()
+        self._unpublished = []
         self._lookahead = {}
         self._admission_is_due = True
         self._engine.reset()
@@ -235,16 +237,19 @@ class Scheduler:
                 self._ask(run, Sampled(samples))
             elif samples:
                 self._emit(job, Sampled(samples))
-        for run in step:
-            self._lanes.publish(run)
             if not run.question:
                 self._check_for_end(run)
+        self._unpublished = list(step)
 
     def _settle(self) -> None:
-        """With no step in flight: commit the last drafts, and free the lanes of ended runs."""
+        """With no step in flight: commit and publish the last, and free the lanes of ended runs."""
         kept = {run.lane: run.uncommitted for run in self._running if run.uncommitted}
         if kept:
             self._engine.commit(kept)
+        # Until the commit, even a lane with no draft of its own may not have advanced.
+        for run in self._unpublished:
+            self._lanes.publish(run)
+        self._unpublished = []
         for run in list(self._running):
             run.uncommitted = 0
             if run.job.finish:

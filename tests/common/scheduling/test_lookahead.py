@@ -88,6 +88,16 @@ def test_drafts_under_a_grammar_get_the_masks_along_them(recurrent):
     assert turn.reply == Core(recurrent, reply_length=100).ask(GO).reply and turn.reuse.accepted
 
 
+@pytest.mark.parametrize("length", range(10, 20))
+def test_a_prefill_beside_a_draft_is_checkpointed_only_after_the_commit(recurrent, length):
+    core = Core(recurrent, reply_length=100, draft=3, drafts_from_head=True)
+    drafting = core.submit(user("a"), stop_after=999)
+    while not drafting.job.drafted:
+        core.tick()
+    core.ask(user("b" * length))
+    assert core.ask(user("b" * length)).reuse.prefilled == 1
+
+
 def test_winding_down_with_a_step_in_flight_keeps_what_was_computed(recurrent):
     core = Core(recurrent, reply_length=50)
     turn = core.submit(RULES, GO)
