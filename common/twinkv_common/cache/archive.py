@@ -43,7 +43,7 @@ class SavedPrefix(Protocol):
         """The pieces are spared from the quota until the reading is closed."""
 
     def can_write(self, piece: Piece, urgent: bool) -> bool:
-        """Whether to export the piece. An `urgent` one cannot wait for the writes before it."""
+        """Whether to export the piece. Unless `urgent`, it may wait a second for earlier writes."""
 
     def write(self, piece: Piece, arrays: Arrays) -> None: ...
 

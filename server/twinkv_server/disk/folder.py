@@ -33,7 +33,7 @@ _HEADER_BYTES = 1024  # more than a file's header takes, besides its `about`
 
 
 class Folder:
-    """Any thread may use it, but for `write_now`. Only `read`, `names` and `touch` use the disk."""
+    """The device thread may queue writes and pin files. Other threads make the disk's calls."""
 
     def __init__(
         self, root: Path, binding: str, about: Any, quota_bytes: int, hourly_bytes: int

@@ -53,15 +53,18 @@ class _SavedPrefix:
         self._now_ns = time.time_ns()
 
     def refresh(self) -> None:
-        """List each block's subfolder, as far as the KV goes without a gap."""
+        """List each block's subfolder up to the first gap in the KV, and all that were known."""
         listing = self._folder.listing
+        is_past_gap = False
         for start in block_starts(0, len(self._tokens)):
+            group = self._anchor(start)
+            if is_past_gap:
+                if listing.known(group):  # whatever made the gap may have deleted these too
+                    listing.refresh(group)
             # A long conversation's turns come quickly, and its whole blocks rarely change.
-            if listing.is_fresh(self._anchor(start)) and self._is_whole(start):
-                continue
-            listing.refresh(self._anchor(start))
-            if not self._is_whole(start):
-                return
+            elif not listing.is_fresh(group) or not self._is_whole(start):
+                listing.refresh(group)
+                is_past_gap = not self._is_whole(start)
 
     def block(self, start: int) -> list[Piece]:
         end = min(start + EXPORT_TOKENS, len(self._tokens))

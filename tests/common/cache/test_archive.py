@@ -10,7 +10,7 @@ from threading import current_thread
 import pytest
 
 from tests.support.harness import REMINDER, Core, system, user
-from twinkv_server.disk import files, quota
+from twinkv_server.disk import files, listing, quota
 from twinkv_server.disk.folder import Folder
 
 RULES, TASK, GO = system("rules " * 60), user("a long task " * 70), user("go on")
@@ -211,6 +211,16 @@ def test_the_device_thread_lists_no_files(start, monkeypatch):
     core.drain()
     core.save()
     assert turn.reuse.restored and current_thread() not in listers
+
+
+def test_after_the_cache_is_cleared_one_more_turn_saves_it_all_again(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(listing, "STALE_SECONDS", 0)
+    core = start()
+    request = saved_turn(core)
+    quota.prune(quota.scan(tmp_path), 0)
+    request = (*request, core.ask(*request).reply, GO)
+    core.save()
+    assert start().ask(*request).reuse.prefilled <= NEW_TURN
 
 
 def test_a_file_that_another_server_pruned_is_written_again(start, tmp_path):
