@@ -4,9 +4,10 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
+from typing import TypeVar
 
 from twinkv_common.cache.prompt import Prompt
 from twinkv_common.engine import Sample
@@ -40,6 +41,7 @@ log = logging.getLogger("twinkv")
 _PROGRESS_SECONDS = 5.0  # between the log lines of a long prefill
 _SLID = "this context has slid, so its state is approximate"
 _MALFORMED_CALL = "the model wrote a malformed call, or named an unknown tool: it is in the text"
+T = TypeVar("T")
 _numbers = count(1)
 
 
@@ -91,6 +93,7 @@ class Generation:
             began=began,
         )
         self._last_logged = began
+        self._task: asyncio.Task[None] | None = None  # the loop holds a task only weakly
 
     @property
     def prompt_tokens(self) -> int:
@@ -131,26 +134,30 @@ class Generation:
                 self._note_prefill(event)
             elif isinstance(event, Drafted):
                 assert constraint
-                masks = await asyncio.to_thread(constraint.masks, event.tokens)
+                masks = await self._in_thread(constraint.masks, event.tokens)
                 worker.answer(self._job, Proceed(masks))
             elif isinstance(event, ContextFull):
-                worker.answer(self._job, Shift(await asyncio.to_thread(self._shift)))
+                worker.answer(self._job, Shift(await self._in_thread(self._shift)))
             else:
                 return event
 
     async def _read(self, samples: Sequence[Sample]) -> None:
         reader = self._reader
-        worker = self._service.worker
+        masks = []
+        if self._prepared.constraint:  # first, so that no text outside the grammar is sent
+            masks.append(await self._in_thread(_next_mask, self._prepared.constraint, samples))
         for sample in samples:
             reader.push(sample)
             if reader.stopped:
-                worker.answer(self._job, Stop(sampled=len(reader.tokens), kept=reader.kept))
+                stop = Stop(sampled=len(reader.tokens), kept=reader.kept)
+                self._service.worker.answer(self._job, stop)
                 return
-        if self._prepared.constraint:
-            mask = await asyncio.to_thread(_next_mask, self._prepared.constraint, samples)
-            worker.answer(self._job, Proceed([mask]))
-        elif self._job.watched:
-            worker.answer(self._job, Proceed())
+        if self._job.watched:
+            self._service.worker.answer(self._job, Proceed(masks))
+
+    async def _in_thread(self, function: Callable[..., T], *arguments: object) -> T:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._service.reply_threads, function, *arguments)
 
     def _note_prefill(self, event: Prefilled) -> None:
         now = time.monotonic()
@@ -179,7 +186,7 @@ class Generation:
             self._fail("failed in the engine")
         else:
             reply = self._reader.end(truncated=finished.finish is Finish.LENGTH)
-            report = await asyncio.to_thread(self._turn.finish, reply, finished.outcome)
+            report = await self._in_thread(self._turn.finish, reply, finished.outcome)
             self._service.anticipate(self._turn)
             self._log_served(report)
             self._service.monitor.end(self._progress, "served", report)

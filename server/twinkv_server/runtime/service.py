@@ -44,6 +44,8 @@ class Service:
         self.folder = folder
         self.replica = replica  # its number, in a cluster
         self.monitor = Monitor()
+        # Running replies have a pool of their own, so that they never queue behind new prompts.
+        self.reply_threads = ThreadPoolExecutor(thread_name_prefix="twinkv-reply")
         self._weight_bytes = model.spec.weight_bytes(limits.itemsize)
         self._anticipator = Anticipator()
         self._idle_planning = ThreadPoolExecutor(1, "twinkv-idle")

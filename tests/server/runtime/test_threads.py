@@ -1,6 +1,8 @@
 """Text work stays off the device thread, and its failures stay with their request."""
 
+import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -75,6 +77,33 @@ def test_an_exception_in_text_work_fails_that_request_alone(server, own, monkeyp
     assert (report["match"], report["reason"]) == ("exact-prefix", None)
     assert server.service.worker.epoch == 0
     wait_for(lambda: not server.service.worker._scheduler.busy)
+
+
+def test_a_reply_flows_while_other_requests_fill_the_thread_pool(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)  # which gives asyncio's pool five threads
+    with scripted() as server, ThreadPoolExecutor(5) as clients:
+        go_on, all_preparing, unblock = threading.Event(), threading.Barrier(6), threading.Event()
+        pick, prepare = server.engine.pick, server.service.prepare
+        server.engine.pick = lambda *given: go_on.wait(30) and pick(*given)
+        server.say('{"a": 1}')
+        stream = server.chat(GO, stream=True, response_format={"type": "json_object"}, timeout=20)
+
+        def slow_prepare(request):
+            all_preparing.wait(30)
+            unblock.wait(60)
+            return prepare(request)
+
+        server.service.prepare = slow_prepare
+        try:
+            others = [clients.submit(server.chat, GO) for _ in range(5)]
+            all_preparing.wait(30)
+            go_on.set()
+            for chunk in stream:
+                assert chunk.choices[0].delta.content or chunk.choices[0].delta.role or chunk.usage
+            assert chunk.choices[0].finish_reason == "stop"
+        finally:
+            unblock.set()
+        assert all(other.result().choices for other in others)
 
 
 def test_stopping_closes_the_engine():
