@@ -130,6 +130,7 @@ class Worker:
             log.exception("the engine did not recover")
         finally:
             self._fail_the_rest()
+            self._close_engine()
 
     def _try_tick(self) -> bool:
         """Recovery is left to the caller, as a traceback keeps the engine's old arrays alive."""
@@ -149,8 +150,10 @@ class Worker:
         while not self._inbox.empty():
             self._receive_one(0)
         deadline = time.monotonic() + _ANSWER_SECONDS
-        while self._scheduler.expects_answer and self._receive_one(deadline - time.monotonic()):
-            pass
+        while self._scheduler.expects_answer:
+            self._deliver()  # an answer may have led to another question
+            if not self._receive_one(deadline - time.monotonic()):
+                break
         quiet_seconds = _SAVE_AFTER_SECONDS
         while self._serving and not self._scheduler.busy:
             if not self._receive_one(quiet_seconds):
@@ -196,7 +199,12 @@ class Worker:
             pass
         if self._before_close:
             self._before_close()
-        self._engine.close()
+
+    def _close_engine(self) -> None:
+        try:
+            self._engine.close()
+        except Exception:
+            log.exception("the model could not be freed")
 
     def _fail_the_rest(self) -> None:
         with self._lock:
