@@ -2,19 +2,20 @@
 
 While every run only decodes, the next step is launched before this one is read, so the device has
 work while the host handles tokens. Such a *lookahead* step is tentative. By the next tick it is
-known which replies have ended, and their rows are dropped, as a rejected draft is. Anything else,
-such as an admission or a draft, is done with no step in flight.
+known which replies have ended, and their rows are dropped, as a rejected draft is. Only a
+reply's growth happens with a step in flight: admissions, prefills and drafts wait for it to end.
 """
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import takewhile
 
 from ..cache.archive import Archive, LostPieceError
 from ..cache.prompt import Mark
 from ..engine import CacheFullError, Engine, Row, Sampling, run_step
 from ..model.sizing import Limits
-from .admission import coming_prefix, plan_admission
+from .admission import ComingPrefix, coming_prefix, plan_admission
 from .batching import Batcher
 from .events import (
     Answer,
@@ -290,31 +291,25 @@ class Scheduler:
         for job in list(self._waiting):
             if self._lanes.is_full:
                 return
-            try:
-                may_go_on = self._try_to_start(job)
-            except Exception:
-                self._waiting.remove(job)
-                self._finish(job, Finish.FAILED)
-                raise
-            if not may_go_on:
-                return
+            with self._failing_on_error(job):
+                self._lanes.slide(job)
+                admission = plan_admission(job, self._running, self.tree, self._limits)
+                coming = coming_prefix(job, admission, self._running, self._limits)
+                if coming:
+                    self._wait_for(coming)
+                elif self._lanes.start(job, admission) or admission.optional:
+                    self._waiting.remove(job)  # an optional job that does not fit is dropped
+                elif self._running:
+                    return  # no later job may overtake it, or a large one would starve
+                else:
+                    raise CacheFullError(
+                        f"an empty cache has no room for {admission.capacity} tokens"
+                    )
 
-    def _try_to_start(self, job: Job) -> bool:
-        """Returns whether later jobs may be tried. They must not starve one that lacks memory."""
-        self._lanes.slide(job)
-        admission = plan_admission(job, self._running, self.tree, self._limits)
-        coming = coming_prefix(job, admission, self._running, self._limits)
-        if coming:
-            coming.run.job.prompt.marks[coming.length] = Mark.SHARED
-            self._admission_is_due = True
-            return True
-        started = self._lanes.start(job, admission)
-        if started or admission.optional:
-            self._waiting.remove(job)
-            return True
-        if not self._running:
-            raise CacheFullError(f"an empty cache has no room for {admission.capacity} tokens")
-        return False
+    def _wait_for(self, coming: ComingPrefix) -> None:
+        """Have the prefix checkpointed when it is computed, and try again after each step."""
+        coming.run.job.prompt.marks[coming.length] = Mark.SHARED
+        self._admission_is_due = True
 
     def _restore(self) -> None:
         for run in [run for run in self._running if run.restore]:
@@ -338,10 +333,18 @@ class Scheduler:
 
     def _release(self, run: Run) -> None:
         self._admission_is_due = True
-        try:
+        with self._failing_on_error(run.job):
             self._lanes.release(run)
+
+    @contextmanager
+    def _failing_on_error(self, job: Job) -> Iterator[None]:
+        """`recover` fails only the jobs in lanes, and would miss one on its way in or out."""
+        try:
+            yield
         except Exception:
-            self._finish(run.job, Finish.FAILED)  # it has left its lane, so `recover` would miss it
+            if job in self._waiting:
+                self._waiting.remove(job)
+            self._finish(job, Finish.FAILED)
             raise
 
     # Endings and events
