@@ -113,7 +113,7 @@ class Request:
             assert list(sample.alternatives) == list(self._masks(self.sampled, [])), "wrong mask"
             self.sampled.append(sample.token)
             if len(self.sampled) == self.stop_after:
-                return Stop(len(self.sampled), kept=len(self.sampled[:-STOP_STRING_TOKENS]))
+                return Stop(len(self.sampled), released=len(self.sampled[:-STOP_STRING_TOKENS]))
         return Proceed(self._masks(self.sampled, [])) if self.job.watched else None
 
     def _end(self, event):

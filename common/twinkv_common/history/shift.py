@@ -8,7 +8,7 @@ from itertools import islice, takewhile
 from typing import Literal
 
 from ..model.sizing import round_up
-from ..tokens import common_prefix
+from ..tokens import common_prefix, searchable
 from .conversation import Conversation, Message, Role
 from .visible import Link
 
@@ -151,9 +151,8 @@ def surviving_ranges(old: list[int], new: list[int]) -> list[range]:
     """Rising ranges of `old` that together spell as long a start of `new` as can be found."""
     matched = common_prefix(old, new)
     ranges = [range(matched)]
-    # As strings with a character for each token, the lists can be searched by `str.find`.
-    old_text = "".join(map(chr, old))
-    new_text = "".join(map(chr, new))
+    old_text = searchable(old)
+    new_text = searchable(new)
     while True:
         run = _longest_run(old_text, new_text[matched:], start=ranges[-1].stop)
         if not run:

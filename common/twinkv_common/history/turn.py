@@ -20,7 +20,7 @@ class Reply(NamedTuple):
 
     message: Message
     tokens: Sequence[int]  # they spell the message, with no end-of-turn token
-    kept: int  # how many of them, from the first, are the very tokens that were sampled
+    released: int  # how many of them, from the first, are the very tokens that were sampled
 
 
 class Turn:
@@ -63,7 +63,7 @@ class Turn:
             chat.links[-1], self.reply, len(conversation.messages), conversation.tools
         )
         # The model never consumes the last token that it samples.
-        computed = len(plan.prompt.tokens) + min(reply.kept, outcome.sampled - 1)
+        computed = len(plan.prompt.tokens) + min(reply.released, outcome.sampled - 1)
         carryover = Carryover(plan.prompt.space, plan.cut, plan.next_cut, outcome.epoch)
         self.planner.ledger.add(plan.record, [*chat.links, link], self.context, computed, carryover)
 

@@ -59,7 +59,7 @@ class Proceed:
 @dataclass(frozen=True)
 class Stop:
     sampled: int  # the length of the reply at the token that stopped it
-    kept: int  # how many of those tokens belong to its text, which a stop string's do not
+    released: int  # how many of those tokens the client was given, which excludes a stop string's
 
 
 @dataclass(frozen=True)

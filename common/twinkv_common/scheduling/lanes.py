@@ -130,8 +130,8 @@ class Lanes:
             run.restore.close()
         job = run.job
         length = run.position
-        if run.kept is not None:
-            length = min(length, len(job.prompt.tokens) + run.kept)
+        if run.released is not None:
+            length = min(length, len(job.prompt.tokens) + run.released)
         if not self._limits.deterministic:  # that mode keeps just the chunks that were published
             self.tree.advance(run.lease, run.tokens[:length])
         # A state that ran past the reply, as it does at a stop string, is of no use.

@@ -34,7 +34,7 @@ class Run:
     draft: list[int] | None = None  # for its next step; None until that is decided
     uncommitted: int = 0  # tokens to keep of a drafted step that the engine has yet to commit
     question: Question | None = None
-    kept: int | None = None  # tokens of the reply that belong to its text, if that stopped it
+    released: int | None = None  # the same as `Stop.released`, if its text stopped it
     shifted_prompt: Prompt | None = None  # the one to queue again with
     last_step: int = 0  # the number of the last step that it was scheduled in
 
@@ -102,7 +102,7 @@ class Run:
         del self.job.reply[stop.sampled :]
         del self.tokens[len(self.tokens) - excess :]
         self.job.accepted -= excess
-        self.kept = stop.kept
+        self.released = stop.released
         # After a late answer the lane has consumed them for good, and its position says so.
         if self.uncommitted:
             self.uncommitted -= excess

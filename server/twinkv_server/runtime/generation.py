@@ -31,7 +31,7 @@ from ..replies.grammar import Constraint, ConstraintError
 from .mailbox import Mailbox
 from .monitor import Progress, RequestOutcome
 from .outbox import Outbox
-from .preparation import Prepared
+from .preparation import PreparedRequest
 from .reply_reader import ReplyReader
 from .service import Service
 from .worker import STOPPING
@@ -48,7 +48,7 @@ _numbers = count(1)
 async def generate(service: Service, request: GenerationRequest) -> "Generation":
     """Start a request, or raise before it has changed anything."""
 
-    def prepare() -> Prepared:
+    def prepare() -> PreparedRequest:
         prepared = service.prepare(request)
         service.find_saved_states(prepared.plan.prompt)
         return prepared
@@ -66,7 +66,7 @@ class Generation:
     """
 
     def __init__(
-        self, service: Service, request: GenerationRequest, prepared: Prepared, began: float
+        self, service: Service, request: GenerationRequest, prepared: PreparedRequest, began: float
     ) -> None:
         self.outbox = Outbox()
         self._service = service
@@ -149,7 +149,7 @@ class Generation:
         for sample in samples:
             reader.push(sample)
             if reader.stopped:
-                stop = Stop(sampled=len(reader.tokens), kept=reader.kept)
+                stop = Stop(sampled=len(reader.tokens), released=reader.released)
                 self._service.worker.answer(self._job, stop)
                 return
         if self._job.watched:

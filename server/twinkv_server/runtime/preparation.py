@@ -28,7 +28,7 @@ _NO_DIALECT = (
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedRequest:
     plan: Plan
     syntax: Syntax = field(default_factory=Syntax)
     constraint: Constraint | None = None
@@ -39,20 +39,20 @@ class Prepared:
 
 def prepare(
     request: GenerationRequest, model: Model, planner: Planner, default_thinking: bool | None
-) -> Prepared:
+) -> PreparedRequest:
     """Raises `RequestError` for a request that cannot be served."""
     _check_ids(request.sampling.get("logit_bias", ()), model, "logit_bias")
     prompt = request.prompt
     if isinstance(prompt, list):
         _check_ids(prompt, model, "prompt")
-        return Prepared(planner.plan_text(prompt, request.tenant))
+        return PreparedRequest(planner.plan_text(prompt, request.tenant))
     if isinstance(prompt, str):
         check_length(prompt, model.tokenizer.count, planner.limits.ctx)
         tokens = model.tokenizer.encode(prompt)
         prefix = model.tokenizer.vocabulary.prefix
         if tokens[:1] != prefix:
             tokens = prefix + tokens
-        return Prepared(planner.plan_text(tokens, request.tenant))
+        return PreparedRequest(planner.plan_text(tokens, request.tenant))
     if not request.may_cut and not planner.shifts:
         check_length(prompt, model.tokenizer.count, planner.limits.ctx)
     check_counts(prompt)
@@ -65,7 +65,7 @@ def _prepare_chat(
     model: Model,
     planner: Planner,
     default_thinking: bool | None,
-) -> Prepared:
+) -> PreparedRequest:
     if not model.template:
         raise RequestError("this model has no chat template: serve it with --chat-template")
     traits = model.template.traits
@@ -101,7 +101,7 @@ def _prepare_chat(
     warnings = []
     if conversation.tools and not traits.dialect:
         warnings.append(_NO_DIALECT)
-    return Prepared(
+    return PreparedRequest(
         plan=plan,
         syntax=syntax,
         constraint=model.grammars.constraint(request, syntax, may_think),

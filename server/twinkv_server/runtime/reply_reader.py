@@ -53,7 +53,7 @@ class ReplyReader:
         return self._detokenizer.stopped_at
 
     @property
-    def kept(self) -> int:
+    def released(self) -> int:
         """How many of the tokens have had all their text sent."""
         return self._detokenizer.released_tokens
 
@@ -76,7 +76,7 @@ class ReplyReader:
         dialect = self._syntax.dialect
         if self._has_its_call and dialect and dialect.closer:  # the model had no chance to write it
             tokens += self._tokenizer.encode(f"\n{dialect.closer}")
-        return Reply(self._blocks.message(self._request.signature), tokens, self.kept)
+        return Reply(self._blocks.message(self._request.signature), tokens, self.released)
 
     def _read(self, text: str) -> None:
         if self._strips_first_space and len(self.tokens) == 1:
@@ -98,7 +98,7 @@ class ReplyReader:
 
     def _send_logprobs(self) -> None:
         """A token's logprob is sent only after its text, which a stop string may hold back."""
-        held_back = len(self.tokens) - self.kept
+        held_back = len(self.tokens) - self.released
         logprobs = []
         while len(self._unscored) > held_back:
             logprobs.append(self._unscored.popleft())

@@ -15,7 +15,7 @@ from ..events import GenerationRequest
 from .backends import Backend
 from .model import Model
 from .monitor import Monitor
-from .preparation import Prepared, prepare
+from .preparation import PreparedRequest, prepare
 from .worker import UnavailableError, Worker
 
 
@@ -73,7 +73,7 @@ class Service:
             "peak_bytes": self.backend.peak_bytes(),
         }
 
-    def prepare(self, request: GenerationRequest) -> Prepared:
+    def prepare(self, request: GenerationRequest) -> PreparedRequest:
         """Slow for a long prompt, so it belongs on the thread pool."""
         return prepare(request, self.model, self.planner, self.thinking)
 
