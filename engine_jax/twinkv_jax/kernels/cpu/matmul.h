@@ -116,20 +116,6 @@ ALWAYS_INLINE void DotProducts(const Matrix& matrix, long first_row, const float
 
 constexpr int kBlockRows = 4;
 
-// Multiplies a block of rows by as many whole groups of `kTokens` tokens as lie between `token` and
-// `tokens`, `kRows` rows at a time. Returns the first token that is left.
-template <int kRows, int kTokens, class Matrix>
-ALWAYS_INLINE long MultiplyBlock(const Matrix& matrix, long first_row, const float* x, long token,
-                                 long tokens, float* out) {
-  for (; token + kTokens <= tokens; token += kTokens) {
-    for (int r = 0; r < kBlockRows; r += kRows) {
-      DotProducts<kRows, kTokens>(matrix, first_row + r, x + token * matrix.inputs,
-                                  out + token * matrix.rows);
-    }
-  }
-  return token;
-}
-
 // For decoding. Columns lie across a vector, and each group of tokens unpacks the weights again.
 template <class Matrix>
 void MultiplyFewTokens(const Matrix& matrix, const float* x, long tokens, float* out) {
@@ -142,9 +128,23 @@ void MultiplyFewTokens(const Matrix& matrix, const float* x, long tokens, float*
   auto multiply_rows = [&](long task) {
     long end_row = std::min((task + 1) * task_rows, matrix.rows);
     for (long row = task * task_rows; row < end_row; row += kBlockRows) {
-      long token = MultiplyBlock<2, 4>(matrix, row, permuted, 0, tokens, out);
-      token = MultiplyBlock<4, 2>(matrix, row, permuted, token, tokens, out);
-      MultiplyBlock<kRowsForOneToken, 1>(matrix, row, permuted, token, tokens, out);
+      // Tokens go four at a time, then two, then one, with as many rows as the registers allow.
+      long t = 0;
+      for (; t + 4 <= tokens; t += 4) {
+        for (int r = 0; r < kBlockRows; r += 2) {
+          DotProducts<2, 4>(matrix, row + r, permuted + t * matrix.inputs, out + t * matrix.rows);
+        }
+      }
+      for (; t + 2 <= tokens; t += 2) {
+        DotProducts<kBlockRows, 2>(matrix, row, permuted + t * matrix.inputs,
+                                   out + t * matrix.rows);
+      }
+      for (; t < tokens; t++) {
+        for (int r = 0; r < kBlockRows; r += kRowsForOneToken) {
+          DotProducts<kRowsForOneToken, 1>(matrix, row + r, permuted + t * matrix.inputs,
+                                           out + t * matrix.rows);
+        }
+      }
     }
   };
   thread_pool->Run(CeilDiv(matrix.rows, task_rows), multiply_rows, matrix.memory());
