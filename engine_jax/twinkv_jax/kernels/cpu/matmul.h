@@ -82,9 +82,8 @@ struct WeightMatrix {
 // Weights go from memory straight to registers, as reading them is all that decoding waits for.
 template <int kRows, int kTokens, class Matrix>
 ALWAYS_INLINE void DotProducts(const Matrix& matrix, long first_row, const float* x, float* out) {
-  // The rows are read side by side, so several tokens prefetch at least a whole block ahead. For
-  // one token, which only waits for memory, that was measured to lose as much as it gains.
-  long chunks_ahead = kRows * (kTokens == 1 ? 32 : std::max(32L, matrix.chunks_per_row));
+  // The rows are read side by side, so the prefetches run at least a whole block ahead.
+  long chunks_ahead = kRows * std::max(32L, matrix.chunks_per_row);
   const WordX8* block = matrix.chunks + first_row * matrix.chunks_per_row;
   FloatX8 sums[kRows][kTokens] = {};
   for (long chunk = 0; chunk < matrix.chunks_per_row; chunk++) {
