@@ -55,8 +55,8 @@ def find_model(settings: Settings, backend: Backend) -> ModelFiles:
     if spec.generic:
         if not backend.generic:
             raise StartupError(
-                f"{spec.generic.refusal} by the {backend.name} engine: use a Llama, Mistral or Qwen"
-                " model, or --backend mlx"
+                f"{spec.generic.refusal} by the {backend.name} engine: use a Llama, Mistral, Qwen"
+                " or Gemma 3 model, or --backend mlx"
             )
         spec = backend.generic.measure(files.folder, spec)
     spec = spec.quantized(settings.quantize)
