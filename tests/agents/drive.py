@@ -121,7 +121,7 @@ def main(agent, programs, scratch):
     def note(self, *given):
         done = report(self, *given)
         turns.append(
-            {**done.report, "main": bool(self._ask.prompt.tools), "sampled": done.reply_tokens}
+            {**done.report, "main": bool(self._request.prompt.tools), "sampled": done.reply_tokens}
         )
         return done
 
