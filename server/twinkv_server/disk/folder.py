@@ -102,6 +102,10 @@ class Folder:
         with self._changed:
             self._pinned -= Counter(paths)
 
+    @property
+    def is_behind(self) -> bool:
+        return self._backlog_bytes >= _IDLE_BACKLOG_BYTES
+
     def can_write(self, size: int, urgent: bool) -> bool:
         """Whether the write rate and the backlog allow `size` more bytes."""
         with self._changed:
@@ -110,7 +114,7 @@ class Folder:
             self._allowance = min(self._allowance + earned, self._hourly_bytes)
             self._refilled_at = now
             if not urgent:
-                self._changed.wait_for(lambda: self._backlog_bytes < _IDLE_BACKLOG_BYTES, 1)
+                self._changed.wait_for(lambda: not self.is_behind, 1)
             has_backlog_space = self._backlog_bytes < self._most_backlog_bytes
             return self.saving and size <= self._allowance and has_backlog_space
 

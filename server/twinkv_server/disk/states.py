@@ -37,6 +37,10 @@ class States:
         self.token_bytes = token_bytes
         self.checkpoint_bytes = checkpoint_bytes
 
+    @property
+    def is_behind(self) -> bool:
+        return self.folder.is_behind
+
     def refresh(self, space: str, tokens: list[int]) -> None:
         self.prefix(space, tokens).refresh()
 
