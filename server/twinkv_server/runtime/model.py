@@ -11,7 +11,7 @@ from twinkv_common.model.spec import ModelSpec
 
 from ..model_files import ModelFiles
 from ..replies.grammar import Grammars
-from ..templates.jinja import template_source
+from ..templates.source import template_source
 from ..templates.template import ChatTemplate
 from ..tokenizing.tokenizer import Tokenizer
 from ..tokenizing.vocabularies import Vocabulary, load_vocabulary
@@ -35,6 +35,7 @@ class Model:
     spec: ModelSpec
     tokenizer: Tokenizer
     template: ChatTemplate | None
+    template_source: str  # empty if there is no template
     stop_tokens: frozenset[int]
     sampling: Sampling
     grammars: Grammars
@@ -58,6 +59,7 @@ class Model:
             spec=files.spec,
             tokenizer=tokenizer,
             template=None if source is None else ChatTemplate(source, tokenizer, special_tokens),
+            template_source=source or "",
             stop_tokens=stop_tokens,
             sampling=_default_sampling(files.settings("generation_config.json")),
             grammars=Grammars(tokenizer, files.spec.vocab, stop_tokens),

@@ -19,7 +19,6 @@ from ..disk.states import States
 from ..model_files import SMALL_MODEL, ModelFiles, tensor_names
 from ..paths import cache_dir
 from ..settings import Settings
-from ..templates.jinja import template_source
 from .backends import Backend
 from .model import Model
 from .service import Service
@@ -155,7 +154,8 @@ def _assemble(
             "model": files.name,
             "precision": precision(spec, limits, f"{backend.name} {backend.device.name}"),
         }
-        name = _binding(settings, files, weights, about["precision"])
+        memos = cache_dir() / "digests"
+        name = binding(files.folder, weights, model.template_source, about["precision"], memos)
         root = states_folder(cache_dir())
         log.info("disk cache of up to %s in %s", show_bytes(settings.disk_cache), root)
         folder = Folder(root, name, about, settings.disk_cache, settings.disk_rate)
@@ -186,11 +186,6 @@ def _assemble(
         folder=folder,
         replica=replica,
     )
-
-
-def _binding(settings: Settings, files: ModelFiles, weights: list[Path], precision: str) -> str:
-    template = template_source(files, settings.chat_template) or ""
-    return binding(files.folder, weights, template, precision, memos=cache_dir() / "digests")
 
 
 def _log_setup(

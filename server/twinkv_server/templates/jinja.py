@@ -1,8 +1,7 @@
-"""Finds and compiles a chat template, with the additions to Jinja that transformers defines."""
+"""Compiles a chat template, with the additions to Jinja that transformers defines."""
 
 import json
 from datetime import datetime
-from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -10,25 +9,6 @@ import jinja2.ext
 import jinja2.sandbox
 
 from twinkv_common.errors import StartupError
-
-from ..model_files import ModelFiles, read_text
-
-
-def template_source(files: ModelFiles, override: Path | None) -> str | None:
-    """The text of `override`, or else of the model's own template, if it has one."""
-    if override:
-        return read_text(override)
-    path = files.folder / "chat_template.jinja"
-    if path.exists():
-        return read_text(path)
-    for name in ("tokenizer_config.json", "chat_template.json"):
-        source = files.settings(name).get("chat_template")
-        if isinstance(source, list):
-            by_name = {entry["name"]: entry["template"] for entry in source}
-            source = by_name.get("default")
-        if isinstance(source, str):
-            return source
-    return None
 
 
 def compile_template(source: str) -> jinja2.Template:

@@ -1,0 +1,68 @@
+"""Finds a chat template's text. It is hashed into the disk cache's binding, so is never tidied."""
+
+import json
+import re
+from pathlib import Path
+
+from twinkv_common.errors import StartupError
+
+from ..model_files import ModelFiles, read_text
+
+_JINJA_TAG = re.compile(r"\{[{%#]")
+_TEMPLATE_KEY = re.compile(r"""\bchat_template\W?\s*:|["']template["']\s*:""")
+
+
+def template_source(files: ModelFiles, override: Path | None) -> str | None:
+    """The template in `override`, or else the model's own, if it has one."""
+    if override:
+        return read_template(override)
+    path = files.folder / "chat_template.jinja"
+    if path.exists():
+        return read_template(path)
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        templates = _by_name(files.settings(name).get("chat_template"))
+        if "default" in templates:
+            return templates["default"]
+    return None
+
+
+def read_template(path: Path) -> str:
+    """A Jinja file's text, or the template in a JSON file, whatever the file is called.
+
+    JSON that holds a template is valid Jinja too, and would wrap every prompt in its other text.
+    """
+    text = read_text(path)
+    try:
+        document = json.loads(text)
+    except ValueError as error:
+        before_first_tag, *_ = _JINJA_TAG.split(text, maxsplit=1)
+        if _TEMPLATE_KEY.search(before_first_tag):
+            raise StartupError(f"{path} is not valid JSON ({error}): correct it") from error
+        return text
+    if isinstance(document, dict):
+        document = document.get("chat_template")
+    templates = _by_name(document)
+    if not templates:
+        raise StartupError(
+            f'{path} is JSON with no "chat_template": give a file that has one, or a Jinja file'
+        )
+    if "default" in templates:
+        return templates["default"]
+    if len(templates) > 1:
+        raise StartupError(
+            f'{path} has the templates {list(templates)}: name the one to use "default"'
+        )
+    [only] = templates.values()
+    return only
+
+
+def _by_name(value: object) -> dict[str, str]:
+    """transformers stores one template as text, and several as a list or a mapping."""
+    if isinstance(value, str):
+        return {"default": value}
+    if isinstance(value, list):
+        entries = [entry for entry in value if isinstance(entry, dict)]
+        value = {str(entry.get("name")): entry.get("template") for entry in entries}
+    if not isinstance(value, dict):
+        return {}
+    return {name: text for name, text in value.items() if isinstance(text, str)}

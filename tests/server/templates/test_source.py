@@ -1,0 +1,91 @@
+"""Chat templates in the files that people pass to `--chat-template`."""
+
+import json
+import os
+
+import pytest
+
+from tests.support.serving import scripted, user
+from twinkv_common.errors import StartupError
+from twinkv_server.templates.source import read_template
+
+TEMPLATE = '{% for m in messages %}\n"é": {{ m.content }}\n{% endfor %}\n'
+NAMED = [{"name": "rag", "template": "{{ other }}"}, {"name": "default", "template": TEMPLATE}]
+
+
+def test_the_model_sees_none_of_the_json_around_a_template(tmp_path):
+    path = tmp_path / "chat_template.json"
+    path.write_text(
+        json.dumps({"chat_template": "{% for m in messages %}{{ m.content }}{% endfor %}"})
+    )
+    with scripted("--chat-template", path) as server:
+        server.chat(user("Hi"))
+        assert server.context() == "Hi"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"chat_template": TEMPLATE},
+        {"bos_token": "<s>", "chat_template": NAMED},
+        {"chat_template": {"rag": "{{ other }}", "default": TEMPLATE}},
+        {"chat_template": [{"name": "mine", "template": TEMPLATE}]},
+        NAMED,
+        TEMPLATE,  # as `jq .chat_template` writes it
+    ],
+)
+def test_each_json_form_gives_the_same_text(tmp_path, document, encoding):
+    path = tmp_path / "any name"
+    path.write_text(json.dumps(document, indent=2, ensure_ascii=False), encoding, newline="\r\n")
+    assert read_template(path) == TEMPLATE
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TEMPLATE,
+        f" {TEMPLATE}\r\n\r\n",
+        '{"messages": {{ messages | tojson }}}',
+        '{# from "chat_template": in the config #}' + TEMPLATE,
+    ],
+)
+def test_jinja_is_read_as_it_is_since_saved_states_are_bound_to_it(tmp_path, text):
+    path = tmp_path / "misnamed.json"
+    path.write_bytes(text.encode())
+    assert read_template(path) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"chat_template": "{{ messages }}",}', "not valid JSON"),
+        ('// mine\n{"chat_template": "{{ messages }}"}', "not valid JSON"),
+        ('{"chat_template": "{{ messages }}\n"}', "not valid JSON"),
+        ("{'chat_template': '{{ messages }}'}", "not valid JSON"),
+        ('"chat_template": "{{ messages }}",', "not valid JSON"),
+        ('[{"name": "default", "template": "{{ messages }}"}', "not valid JSON"),
+        ('{"bos_token": "<s>"}', 'no "chat_template"'),
+        ('{"template": "{{ messages }}"}', 'no "chat_template"'),
+        ('{"chat_template": [7, {"name": []}]}', 'no "chat_template"'),
+        ('{"chat_template": {"a": "", "b": ""}}', 'name the one to use "default"'),
+    ],
+)
+def test_other_json_is_refused_and_never_run(tmp_path, text, cause):
+    path = tmp_path / "chat_template.json"
+    path.write_text(text)
+    with pytest.raises(StartupError, match=cause):
+        read_template(path)
+
+
+def test_a_template_from_a_pipe_binds_saved_states_as_its_file_does(cache, tmp_path):
+    path = tmp_path / "own.jinja"
+    path.write_text(TEMPLATE)
+    read_end, write_end = os.pipe()
+    os.write(write_end, TEMPLATE.encode())
+    os.close(write_end)
+    for source in (path, f"/dev/fd/{read_end}"):
+        with scripted("--chat-template", source, "--disk-cache", "1GiB") as server:
+            server.chat(user("Hi " * 300))
+    os.close(read_end)
+    assert len([path for path in (cache / "states").iterdir() if path.is_dir()]) == 1
