@@ -2,20 +2,22 @@
 
 import codecs
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError, safe_open
 
 from twinkv_common.errors import StartupError
 from twinkv_common.model.families import read_config
 from twinkv_common.model.quantization import plain_name
 from twinkv_common.model.spec import ModelSpec
+
+from .hub import HubModel
+from .paths import expand_home
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SMALL_FILES = [
@@ -34,27 +36,26 @@ class ModelFiles:
     source: str  # as the user named it
     folder: Path
     spec: ModelSpec
+    hub: HubModel | None = None  # None for a folder of the user's
 
     @staticmethod
     def find(source: str) -> "ModelFiles":
         """Get all but the weights, so that a model that cannot be served costs no long download."""
-        folder = Path(source).expanduser()
-        if not folder.is_dir():
-            if folder.exists() or source.startswith((".", "/", "~")):
+        folder = expand_home(source)
+        hub = None
+        if not os.path.isdir(folder):  # `Path.is_dir` raises for a path that may not be searched
+            if os.path.exists(folder) or source.startswith((".", "/", "~")):
                 raise StartupError(f"{source} is not a folder: give a model's folder or its Hub id")
-            folder = _download(source, _SMALL_FILES)
+            hub = HubModel.named(source)
+            folder = hub.download(_SMALL_FILES)
         if not (folder / "config.json").is_file():
             raise StartupError(f"{source} has no config.json: give a model in Hugging Face format")
-        return ModelFiles(source, folder, read_config(_read_json(folder / "config.json")))
+        return ModelFiles(source, folder, read_config(_read_json(folder / "config.json")), hub)
 
     @property
     def name(self) -> str:
         """What clients call the model."""
-        return self.folder.resolve().name if self._is_local else self.source
-
-    @property
-    def _is_local(self) -> bool:
-        return self.folder == Path(self.source).expanduser()
+        return self.hub.id if self.hub else self.folder.resolve().name
 
     def settings(self, filename: str) -> dict[str, Any]:
         """One of the model's JSON files, or nothing if the model lacks it."""
@@ -65,7 +66,7 @@ class ModelFiles:
         """The weight files, downloaded if need be. A missing or damaged one is refused."""
         weight_map = self.settings("model.safetensors.index.json").get("weight_map", {})
         names = sorted(set(weight_map.values())) or ["model.safetensors"]
-        folder = self.folder if self._is_local else _download(self.source, names)
+        folder = self.hub.download(names) if self.hub else self.folder
         for name in names:
             if not (folder / name).exists():
                 raise StartupError(f"{self.source} lacks {name}: get the model's safetensors")
@@ -129,15 +130,3 @@ def _read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise StartupError(f"{path} is not a JSON object: correct it")
     return value
-
-
-def _download(repo: str, patterns: list[str]) -> Path:
-    try:
-        return Path(snapshot_download(repo, allow_patterns=patterns))
-    except HFValidationError as error:
-        raise StartupError(f"{repo} is neither a folder nor a Hub id: check the name") from error
-    except Exception as error:  # the Hub client raises many unrelated types
-        raise StartupError(
-            f"{repo} is not a folder, and downloading it failed ({type(error).__name__}):"
-            " check the name and the network, and `hf auth login` for a gated model"
-        ) from error

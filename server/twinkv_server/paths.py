@@ -1,13 +1,24 @@
-"""Where twinkv writes."""
+"""Where twinkv writes, and paths as users type them."""
 
 import os
 from pathlib import Path
+
+from twinkv_common.errors import StartupError
 
 
 def cache_dir() -> Path:
     """`$TWINKV_CACHE_DIR`, or else `twinkv` in the user's cache folder."""
     chosen = os.environ.get("TWINKV_CACHE_DIR")
     if chosen:
-        return Path(chosen).expanduser()
-    user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(user_cache, "twinkv").expanduser()
+        return expand_home(chosen)
+    return expand_home(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "twinkv"
+
+
+def expand_home(text: str) -> Path:
+    if not text.startswith("~"):  # `Path` would drop the dot of `./~name`, and then expand that
+        return Path(text)
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        home, _, _ = text.partition("/")
+        raise StartupError(f"{text} starts with {home}, which is no user's home folder") from None

@@ -36,7 +36,7 @@ class Kernels(NamedTuple):
 
     @staticmethod
     def choose(limits: Limits, attention_shapes: Iterable[cudnn.HeadShape]) -> "Kernels":
-        tuned = os.environ.get("TWINKV_KERNELS") != "xla"
+        tuned = os.environ.get("TWINKV_KERNELS", "").strip().lower() != "xla"
         context = round_up(limits.ctx, PAGE)
         sharded = limits.tp_size > 1
         if jax.default_backend() == "cpu":

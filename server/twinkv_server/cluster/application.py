@@ -1,5 +1,6 @@
 """For a Serve config file: `import_path: twinkv_server.cluster.application:build`."""
 
+import re
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from twinkv_common.errors import StartupError
 
+from ..flags.parsing import CommandLineError
 from ..flags.serving import parse_settings
 from ..settings import Settings
 from ..web.guard import Access, access_for, guarded, is_loopback
@@ -21,12 +23,9 @@ def build(arguments: Mapping[str, Any]) -> Any:
     unknown = sorted(arguments.keys() - {"serve", "gpus"})
     if unknown:
         raise StartupError(f"args.{unknown[0]} is not known: use serve and gpus")
-    try:
-        settings = parse_settings(shlex.split(arguments.get("serve", "")))
-    except SystemExit:
-        raise StartupError("args.serve has a bad flag: try it with `twinkv serve`") from None
+    settings = _settings(arguments.get("serve") or "")
     _access(settings)  # so that an open host with no key is refused before anything is deployed
-    replicas = deployments(settings, gpus=int(arguments.get("gpus", settings.tensor_parallel)))
+    replicas = deployments(settings, gpus=_gpus(arguments.get("gpus", settings.tensor_parallel)))
 
     # The gateway has a queue limit of its own, so Serve's is set out of the way.
     @serve.deployment(name="gateway", ray_actor_options={"num_cpus": 0}, max_ongoing_requests=10**6)
@@ -36,6 +35,24 @@ def build(arguments: Mapping[str, Any]) -> Any:
             self.gateway: ASGIApp = guarded(Gateway(settings, handles), _access(settings))
 
     return Ingress.bind(settings, *replicas)  # type: ignore[attr-defined]
+
+
+def _settings(serve: object) -> Settings:
+    """A config may give one line, or a list of words as a container's `args` does."""
+    try:
+        if isinstance(serve, str):
+            return parse_settings(shlex.split(serve))
+        if isinstance(serve, list):
+            return parse_settings([str(word) for word in serve])
+    except (CommandLineError, ValueError) as error:
+        raise StartupError(f"args.serve: {error}") from None
+    raise StartupError("args.serve is not a line or a list: write what would follow `twinkv serve`")
+
+
+def _gpus(given: object) -> int:
+    if not re.fullmatch(r"\d+(\.0)?", str(given).strip()):
+        raise StartupError(f"args.gpus is {given!r}: give a whole number for each replica")
+    return int(float(str(given)))
 
 
 def _access(settings: Settings) -> Access:

@@ -16,7 +16,7 @@ from .output import printable
 @command(
     *SERVER_FLAGS,
     flag("--system", str, "a system prompt", metavar="TEXT"),
-    flag("--max-tokens", checks.integer(1, 2**24), "the longest reply", metavar="N"),
+    flag("--max-tokens", checks.token_count(1, 2**24), "the longest reply", metavar="N"),
 )
 def chat(url: str, api_key: str | None, system: str | None, max_tokens: int | None) -> None:
     """Chat with a running server, and see what each turn reuses."""

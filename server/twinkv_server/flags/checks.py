@@ -2,13 +2,20 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import TypeVar
 
 from click import BadParameter
 
+from twinkv_common.errors import StartupError
+
+from ..paths import expand_home
+
 T = TypeVar("T")
 
-_SIZE_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
+_NUMBER = r"(?P<number>\d{1,30}(\.\d+)?|\.\d+)"
+_DIGITS = r"\d+|[1-9]\d{0,2}([,_]\d{3})+"  # as in 32768 or 32,768
 
 
 def matching(pattern: str, wanted: str) -> Callable[[str], str]:
@@ -22,14 +29,20 @@ def matching(pattern: str, wanted: str) -> Callable[[str], str]:
 
 def list_matching(pattern: str, wanted: str) -> Callable[[str], str]:
     """One item, or several with commas between them."""
-    return matching(f"({pattern})(,({pattern}))*", wanted)
+    check_list = matching(f"({pattern})(,({pattern}))*", wanted)
+
+    def check(text: str) -> str:
+        return check_list(",".join(item.strip() for item in text.split(",")))
+
+    return check
 
 
 def one_of(values: Mapping[str, T]) -> Callable[[str], T]:
     def check(text: str) -> T:
-        if text not in values:
+        word = _folded(text)
+        if word not in values:
             raise BadParameter(f"{text!r} is not one of {', '.join(values)}")
-        return values[text]
+        return values[word]
 
     return check
 
@@ -39,24 +52,43 @@ def keyword(words: Iterable[str]) -> Callable[[str], str]:
     allowed = list(words)
 
     def check(text: str) -> str:
-        if text not in allowed:
+        word = _folded(text)
+        if word not in allowed:
             raise BadParameter(f"choose from {', '.join(allowed)}")
-        return text
+        return word
 
     return check
 
 
 def integer(low: int, high: int) -> Callable[[str], int]:
     def check(text: str) -> int:
-        if not text.isdecimal() or not low <= int(text) <= high:
+        number = _whole_number(text)
+        if number is None or not low <= number <= high:
             raise BadParameter(f"{text!r} is not a whole number from {low} to {high}")
-        return int(text)
+        return number
+
+    return check
+
+
+def token_count(low: int, high: int) -> Callable[[str], int]:
+    """`32k` is 32,768, as it is on a model's card."""
+
+    def check(text: str) -> int:
+        count = _whole_number(text)
+        found = re.fullmatch(rf"{_NUMBER} ?(?P<unit>[km])", _folded(text))
+        if found:
+            count = int(float(found["number"]) * _UNITS[found["unit"]])
+        if count is None or not low <= count <= high:
+            raise BadParameter(
+                f"{text!r} is not a number of tokens from {low} to {high}, such as 512 or 1k"
+            )
+        return count
 
     return check
 
 
 def yes_or_no(text: str) -> bool:
-    answer = text.lower()
+    answer = _folded(text)
     if answer in ("1", "yes", "true"):
         return True
     if answer in ("0", "no", "false"):
@@ -65,16 +97,30 @@ def yes_or_no(text: str) -> bool:
 
 
 def size(text: str) -> int:
-    found = re.fullmatch(r"(?P<number>\d+(\.\d+)?) ?(?P<unit>[kmgt]?)i?b?", text.lower())
+    found = re.fullmatch(rf"{_NUMBER} ?(?P<unit>[kmgt]?)i?(?P<bytes>b?)", _folded(text))
     if not found:
         raise BadParameter(f"{text!r} is not a size, such as 512MiB or 8GiB")
-    return int(float(found["number"]) * _SIZE_UNITS[found["unit"]])
+    number = float(found["number"])
+    # Whoever types 20 means 20 GiB, and a quota of 20 bytes would delete every saved state.
+    if 0 < number < 1024 and not found["unit"] and not found["bytes"]:
+        raise BadParameter(f"{text!r} would be bytes: add a unit, as in {found['number']}GiB")
+    return int(number * _UNITS[found["unit"]])
 
 
 def size_or_off(text: str) -> int:
-    if text == "off":
+    if _folded(text) == "off":
         return 0
     return size(text)
+
+
+def path(text: str) -> Path:
+    """No shell expands the `~` in `--flag=~/file`, in a quoted variable or in a Serve config."""
+    try:
+        return expand_home(text)
+    except StartupError as error:
+        if Path(text).parent.exists():  # such as `~draft.jinja`, which is only a file's name
+            return Path(text)
+        raise BadParameter(str(error)) from None
 
 
 def keys(text: str) -> str:
@@ -91,4 +137,27 @@ def single_key(text: str) -> str:
     return text
 
 
-url = matching(r"https?://\S+", "a URL, such as http://127.0.0.1:8000")
+def url(text: str) -> str:
+    address = text.strip()
+    if re.fullmatch(r"[^\s/]+:\d+(/\S*)?", address):
+        return f"http://{address}"
+    if not re.fullmatch(r"https?://\S+", address, re.IGNORECASE):
+        raise BadParameter(f"{text!r} is not a URL, such as http://127.0.0.1:8000")
+    return address
+
+
+def ray_address(text: str) -> str:
+    if _folded(text) == "auto":
+        return "auto"
+    return matching(r"[^\s/]+:\d+", "a Ray head's HOST:PORT, or auto")(text.strip())
+
+
+def _whole_number(text: str) -> int | None:
+    if not re.fullmatch(_DIGITS, text.strip()):
+        return None
+    return int(text.replace(",", ""))
+
+
+def _folded(text: str) -> str:
+    """A variable from a file with Windows line ends has a carriage return at its end."""
+    return text.strip().lower()

@@ -10,6 +10,10 @@ import click
 _NEGATIVE_NUMBER = re.compile(r"-\d+|-\d*\.\d+")
 
 
+class CommandLineError(Exception):
+    """What is wrong with a command line, in one line that shows no key."""
+
+
 class OptionalValue(click.Option):
     """A flag whose value may be left out, and is then empty.
 
@@ -40,15 +44,23 @@ def command(
     return click.command(cls=Command, params=list(params), epilog=epilog)
 
 
-def parse_or_exit(command: click.Command, name: str, words: Sequence[str]) -> click.Context:
-    """Exits with 0 after `--help`, and with 2 after one line that says what is wrong."""
+def parse(command: click.Command, name: str, words: Sequence[str]) -> click.Context:
+    """Exits with 0 after `--help`, and raises `CommandLineError` for a bad word."""
     try:
         return command.make_context(name, list(words), help_option_names=["-h", "--help"])
     except click.exceptions.Exit as stop:
         sys.exit(stop.exit_code)
     except click.UsageError as error:
         program = error.ctx.info_name if error.ctx else "twinkv"
-        print(f"twinkv: {_describe(error)} (see `{program} --help`)", file=sys.stderr)
+        raise CommandLineError(f"{_describe(error)} (see `{program} --help`)") from None
+
+
+def parse_or_exit(command: click.Command, name: str, words: Sequence[str]) -> click.Context:
+    """Exits with 2 after one line that says what is wrong."""
+    try:
+        return parse(command, name, words)
+    except CommandLineError as error:
+        print(f"twinkv: {error}", file=sys.stderr)
         sys.exit(2)
 
 

@@ -1,16 +1,18 @@
 """The flags of `twinkv serve`. Each gives the field of `Settings` that has its name."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import click
 
 from ..settings import Settings
 from . import checks
 from .options import choice, flag, list_flag, switch
-from .parsing import Command, parse_or_exit
+from .parsing import Command, parse
 
-MODEL_HELP = "MODEL is a Hub id or a folder (default: a small model that suits the device)."
+MODEL_HELP = (
+    "MODEL is a Hub id, ID@REVISION, a Hub URL or a folder"
+    " (default: a small model that suits the device)."
+)
 
 # These say what is loaded. `probe` and `doctor` have them too.
 MODEL_FLAGS = (
@@ -31,14 +33,21 @@ MODEL_FLAGS = (
         metavar="N",
     ),
     flag("--cache-memory", checks.size, "the cache's budget, such as 8GiB", metavar="SIZE"),
-    flag("--chat-template", Path, "a Jinja file in place of the model's", metavar="FILE"),
-    flag("--mtp-head", Path, "safetensors with the MTP head that the model lacks", metavar="FILE"),
+    flag("--chat-template", checks.path, "Jinja or JSON, in place of the model's", metavar="FILE"),
+    flag(
+        "--mtp-head",
+        checks.path,
+        "safetensors with the MTP head that the model lacks",
+        metavar="FILE",
+    ),
 )
 
 # `doctor` has these too.
 CAPACITY_FLAGS = (
     flag(
-        "--ctx", checks.integer(2, 2**24), "tokens per conversation (default: the most that fits)"
+        "--ctx",
+        checks.token_count(2, 2**24),
+        "tokens per conversation, such as 32k (default: the most that fits)",
     ),
     flag("--parallel", checks.integer(1, 256), "requests computed together", default="4"),
 )
@@ -49,7 +58,7 @@ _NETWORK_FLAGS = (
     flag("--replicas", checks.integer(1, 4096), "copies of the model, on Ray Serve", metavar="N"),
     flag(
         "--ray-address",
-        checks.matching(r"auto|[^\s/]+:\d+", "a Ray head's HOST:PORT, or auto"),
+        checks.ray_address,
         "the cluster to join (default: start a local one)",
     ),
     flag(
@@ -117,6 +126,6 @@ SERVE_FLAGS = (*MODEL_FLAGS, *CAPACITY_FLAGS, *_NETWORK_FLAGS, *_POLICY_FLAGS, *
 
 
 def parse_settings(arguments: Sequence[str]) -> Settings:
-    """`arguments` are those that follow `twinkv serve`. Bad ones exit, as they do there."""
+    """`arguments` are those that follow `twinkv serve`. Bad ones raise `CommandLineError`."""
     serve = Command("serve", params=list(SERVE_FLAGS))
-    return Settings(**parse_or_exit(serve, "twinkv serve", arguments).params)
+    return Settings(**parse(serve, "twinkv serve", arguments).params)

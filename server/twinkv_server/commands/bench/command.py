@@ -50,7 +50,7 @@ def bench(**flags: Any) -> None:
 def _chosen_works(only: str | None) -> list[str]:
     if not only:
         return list(WORKS)
-    names = only.split(",")
+    names = [name.strip().lower() for name in only.split(",")]
     for name in names:
         if name not in WORKS:
             raise StartupError(f"{name!r} is not a work: use {', '.join(WORKS)}")

@@ -59,7 +59,9 @@ BENCH_FLAGS = (
         has_variable=False,
         repeatable=True,
     ),
-    flag("--gguf", Path, "the same weights, for llama.cpp", metavar="FILE", has_variable=False),
+    flag(
+        "--gguf", checks.path, "the same weights, for llama.cpp", metavar="FILE", has_variable=False
+    ),
     flag(
         "--only",
         str,
@@ -77,7 +79,7 @@ BENCH_FLAGS = (
     ),
     flag(
         "--tokens",
-        checks.integer(2, 1024),
+        checks.token_count(2, 1024),
         "per reply",
         default="128",
         metavar="N",
@@ -85,7 +87,7 @@ BENCH_FLAGS = (
     ),
     flag(
         "--out",
-        Path,
+        checks.path,
         "for the table, JSON and chart",
         default=".",
         metavar="FOLDER",

@@ -39,7 +39,7 @@ COMPARE_FLAGS = (
     choice("--quantize", ["8", "4"], "as for serve", has_variable=False),
     flag(
         "--ctx",
-        checks.integer(2, 2**24),
+        checks.token_count(2, 2**24),
         "as for serve",
         default="4096",
         metavar="N",
@@ -47,14 +47,14 @@ COMPARE_FLAGS = (
     ),
     flag(
         "--prompts",
-        Path,
+        checks.path,
         "a user's turn on each line, and a blank line between conversations",
         metavar="FILE",
         has_variable=False,
     ),
     flag(
         "--tokens",
-        checks.integer(1, 2**24),
+        checks.token_count(1, 2**24),
         "per reply",
         default="48",
         metavar="N",
@@ -63,7 +63,7 @@ COMPARE_FLAGS = (
     click.Option(["--json"], is_flag=True, help="print JSON in place of the text"),
     flag(
         "--html",
-        Path,
+        checks.path,
         "the page to write",
         default="compare.html",
         metavar="FILE",

@@ -26,11 +26,13 @@ _EXIT_STATUSES = {"passed": 0, "failed": 1, "void": 3, "inconclusive": 4}
     choice(
         "--speculate", ["ngram", "mtp"], "in cells A1 and A2", default="ngram", has_variable=False
     ),
-    flag("--ctx", checks.integer(64, 2**24), "the context to cross (default: that of the texts)"),
+    flag(
+        "--ctx", checks.token_count(64, 2**24), "the context to cross (default: that of the texts)"
+    ),
     flag("--branches", checks.integer(1, 5), "how often each marker is asked about", default="5"),
     flag(
         "--texts",
-        Path,
+        checks.path,
         "a JSON file (default: the model's probe.json, else built in)",
         metavar="FILE",
     ),
