@@ -1,11 +1,19 @@
 """The device that JAX will use, and its process-wide settings."""
 
+import logging
 import os
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import jax
+from jax._src import compilation_cache
 
 from twinkv_common.model.sizing import Device
+
+log = logging.getLogger("twinkv")
+
+_read_program = compilation_cache.get_executable_and_time
 
 
 def find_device(host_free_bytes: int) -> Device:
@@ -33,6 +41,19 @@ def keep_compiled_programs(folder: Path) -> None:
     _configure("jax_compilation_cache_dir", str(folder))
     # By default, programs that took under a second are compiled again at every start.
     _configure("jax_persistent_cache_min_compile_time_secs", 0)
+
+    def read_or_delete(cache_key: str, *arguments: Any, **options: Any) -> Any:
+        try:
+            return _read_program(cache_key, *arguments, **options)
+        except Exception as error:  # from the file system, the decompressor or XLA
+            log.warning("a compiled program is damaged (%s), so it is compiled again", error)
+            with suppress(OSError):
+                (folder / f"{cache_key}-cache").unlink()
+            return None, None
+
+    # JAX writes a program in place and never replaces one, so it would compile a torn one at every
+    # start. It has no public hook, and checking every file first would slow each start.
+    compilation_cache.get_executable_and_time = read_or_delete
 
 
 def peak_bytes() -> int:

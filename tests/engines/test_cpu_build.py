@@ -24,12 +24,12 @@ def test_the_kernels_build_with_no_warning(tmp_path, monkeypatch):
 def test_a_change_to_any_source_or_option_names_another_library(tmp_path, monkeypatch):
     sources = tmp_path / "sources"
     shutil.copytree(build.SOURCE_FOLDER, sources, ignore=shutil.ignore_patterns("*.py", "__*"))
-    names = [build.library_path(tmp_path)]
+    names = [build.library_name()]
     monkeypatch.setattr(build, "SOURCE_FOLDER", sources)
-    assert build.library_path(tmp_path) == names[0]
+    assert build.library_name() == names[0]
     for file in sources.iterdir():
         file.write_text(file.read_text() + "\n")
-        names.append(build.library_path(tmp_path))
+        names.append(build.library_name())
     monkeypatch.setenv("CXX", f"{COMPILER} -fno-unroll-loops")  # which defines no macro
-    names.append(build.library_path(tmp_path))
+    names.append(build.library_name())
     assert len(set(names)) == len(names) > 3

@@ -7,6 +7,7 @@ import platform
 import shlex
 import subprocess
 import tempfile
+from contextlib import suppress
 from functools import cache
 from hashlib import blake2b
 from pathlib import Path
@@ -44,30 +45,40 @@ def load() -> bool:
 
 
 def build(folder: Path) -> Path:
-    """The path of the library in `folder`, which is compiled unless it is there already."""
-    path = library_path(folder)
-    if path.exists():
-        return path
+    """The path of the library in `folder`, which is compiled unless it is there and whole.
+
+    Loading a torn library kills the process, so a library's name ends in a hash of its bytes.
+    """
+    name = library_name()
+    for path in folder.glob(f"{name}-*.so"):
+        with suppress(FileNotFoundError):  # another process found it torn first
+            if path.name == f"{name}-{_hash(path.read_bytes())}.so":
+                return path
+            log.warning("%s is damaged, so the CPU kernels are built again", path)
+            path.unlink()
     # The library appears by a rename, so that another process never loads half of it.
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        built = Path(scratch, path.name)
+        built = Path(scratch, f"{name}.so")
         source = SOURCE_FOLDER / "kernels.cc"
         # As system headers, XLA's own raise no warnings.
         includes = ["-isystem", jax.ffi.include_dir()]
         _run([*_compiler(), *includes, "-shared", str(source), "-o", str(built)])
-        built.replace(path)
-    return path
+        return built.replace(folder / f"{name}-{_hash(built.read_bytes())}.so")
 
 
-def library_path(folder: Path) -> Path:
-    """The name holds a hash of all that decides the library, so machines can share the folder."""
+def library_name() -> str:
+    """The name holds a hash of all that decides the library, so machines can share a folder."""
     compiler = _compiler()
     # The predefined macros name the compiler's version and the CPU's instructions.
     macros = sorted(_run([*compiler, "-dM", "-E", "-xc++", os.devnull]).splitlines())
     files = sorted([*SOURCE_FOLDER.glob("*.cc"), *SOURCE_FOLDER.glob("*.h")])
     sources = {file.name: file.read_bytes() for file in files}
     key = repr([compiler, macros, jax.__version__, sources])
-    return folder / f"kernels-{blake2b(key.encode(), digest_size=12).hexdigest()}.so"
+    return f"kernels-{_hash(key.encode())}"
+
+
+def _hash(data: bytes) -> str:
+    return blake2b(data, digest_size=12).hexdigest()
 
 
 def _compiler() -> list[str]:
