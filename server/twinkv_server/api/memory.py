@@ -79,6 +79,21 @@ class Memory:
             return self._histories.get(key)
 
 
+class Memories:
+    """Each tenant's `Memory`. Any thread may use it."""
+
+    def __init__(self, replica: int | None) -> None:
+        self._replica = replica
+        self._lock = threading.Lock()  # or two first requests could each make one
+        self._by_tenant: dict[str, Memory] = {}
+
+    def of(self, tenant: str) -> Memory:
+        with self._lock:
+            if tenant not in self._by_tenant:
+                self._by_tenant[tenant] = Memory(self._replica)
+            return self._by_tenant[tenant]
+
+
 def _hashes(request: GenerationRequest) -> dict[Part, int]:
     assert isinstance(request.prompt, Conversation)
     return {

@@ -1,5 +1,6 @@
 """What all the requests for one model share."""
 
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -17,6 +18,8 @@ from .model import Model
 from .monitor import Monitor
 from .preparation import PreparedRequest, prepare
 from .worker import UnavailableError, Worker
+
+log = logging.getLogger("twinkv")
 
 
 class Service:
@@ -88,10 +91,14 @@ class Service:
             self._idle_planning.submit(self._submit_idle_jobs, turn)
 
     def _submit_idle_jobs(self, turn: Turn) -> None:
-        with suppress(UnavailableError):
+        try:
             for job in self._anticipator.jobs_after(turn):
                 self.find_saved_states(job.prompt)
                 self.worker.submit(job)
+        except UnavailableError:
+            pass
+        except Exception:  # nobody reads this task's future
+            log.exception("idle planning failed, so the next turn may be slower")
 
     def _add_gauges(self) -> None:
         gauge = self.monitor.gauge

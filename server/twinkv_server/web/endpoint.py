@@ -1,7 +1,6 @@
 """The life of a request, between its HTTP connection and the service."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
@@ -12,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from twinkv_common.errors import ContextOverflowError, RequestError
 
-from ..api.memory import Memory
+from ..api.memory import Memories
 from ..api.refusal import refusal
 from ..api.routes import read_request
 from ..api.wire import Exchange, Writer
@@ -34,7 +33,7 @@ class Endpoint:
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._memories = defaultdict[str, Memory](lambda: Memory(service.replica))
+        self._memories = Memories(service.replica)
         self._queue = QueueLimit(
             service.limits.lanes + service.max_queue, elsewhere=lambda: service.monitor.in_flight
         )
@@ -44,7 +43,7 @@ class Endpoint:
         service = self._service
         # Anthropic's clients expect no thinking unless they ask for it.
         exchange = read_request(
-            path, body, service.model.name, self._memories[tenant], bool(service.thinking)
+            path, body, service.model.name, self._memories.of(tenant), bool(service.thinking)
         )
         return replace(exchange, request=replace(exchange.request, tenant=tenant))
 
