@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import secrets
+import signal
 import socket
 import tempfile
 from collections.abc import Iterator
@@ -33,12 +34,26 @@ def cluster(settings: Settings) -> Iterator[Gateway]:
     if settings.model and not settings.ray_address:
         _check_sharding(settings.model, settings.tensor_parallel)
     with ExitStack() as stack:
-        if settings.ray_address:
-            _join(ray, settings.ray_address)
-        else:
-            _start_local(ray, stack)
+        with _ray_errors("Ray did not start"):
+            if settings.ray_address:
+                _join(ray, settings.ray_address)
+            else:
+                _start_local(ray, stack)
         stack.callback(ray.shutdown)
-        yield Gateway(settings, _deploy(ray, settings, stack))
+        with _ray_errors("Ray Serve did not start"):
+            handles = _deploy(ray, settings, stack)
+        yield Gateway(settings, handles)
+
+
+@contextmanager
+def _ray_errors(what: str) -> Iterator[None]:
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:  # a time-out alone has several types, one of them `Exception`
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise StartupError(f"{what} ({cause}): check the machine's load, and Ray's logs") from error
 
 
 def _set_ray_variables(is_local: bool) -> None:
@@ -74,6 +89,9 @@ def _start_local(ray: Any, stack: ExitStack) -> None:
     ray_home = stack.enter_context(tempfile.TemporaryDirectory())
     Path(ray_home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     os.environ["HOME"] = ray_home
+    # A closing terminal signals Ray's processes too, and they must live until the replicas have
+    # saved. They inherit this mask.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
     try:
         ray.init(
             "local",
@@ -84,6 +102,7 @@ def _start_local(ray: Any, stack: ExitStack) -> None:
         )
     finally:
         os.environ["HOME"] = our_home
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _join(ray: Any, address: str) -> None:
@@ -156,6 +175,7 @@ def _startup_error_of(serve: Any, names: list[str]) -> str | None:
     return causes[-1]
 
 
+@_ray_errors("the replicas did not stop")
 def _remove(serve: Any, names: list[str], owns_serve: bool) -> None:
     # All the replicas start to drain at once, and then each is waited for.
     for name in names:

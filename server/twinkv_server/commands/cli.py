@@ -5,7 +5,9 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib import import_module
+from pathlib import Path
 from typing import NamedTuple
 
 import click
@@ -15,6 +17,7 @@ from twinkv_common.errors import StartupError
 from ..flags import checks
 from ..flags.parsing import Command, parse_or_exit
 from ..flags.serving import parse_settings
+from .signals import INTERRUPTED, raising_at_ctrl_c
 
 __all__ = ["main", "parse", "parse_settings"]
 
@@ -22,15 +25,22 @@ __all__ = ["main", "parse", "parse_settings"]
 class _Subcommand(NamedTuple):
     module: str  # which defines a `Command` under the subcommand's name
     summary: str
+    handles_ctrl_c: bool = False  # the others exit at once
 
 
 _SUBCOMMANDS = {
     "serve": _Subcommand(".serve", "serve a model over HTTP"),
-    "chat": _Subcommand(".chat", "chat with a running server, and see what each turn reuses"),
+    "chat": _Subcommand(
+        ".chat", "chat with a running server, and see what each turn reuses", handles_ctrl_c=True
+    ),
     "launch": _Subcommand(".launch", "start a coding agent against a running server"),
     "probe": _Subcommand(".probe.command", "check on a model that shift and speculation are sound"),
-    "bench": _Subcommand(".bench.command", "measure servers against each other"),
-    "compare": _Subcommand(".compare.command", "run the same prompts on both engines"),
+    "bench": _Subcommand(
+        ".bench.command", "measure servers against each other", handles_ctrl_c=True
+    ),
+    "compare": _Subcommand(
+        ".compare.command", "run the same prompts on both engines", handles_ctrl_c=True
+    ),
     "cache": _Subcommand(".cache", "list, prune or clear the disk cache"),
     "doctor": _Subcommand(".doctor", "say what this machine can run, and what it lacks"),
 }
@@ -63,14 +73,43 @@ def parse(arguments: Sequence[str]) -> click.Context:
 def main(arguments: Sequence[str] | None = None) -> None:
     if arguments is None:
         arguments = sys.argv[1:]
+    if sys.stdout is None:  # as after `>&-`
+        sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115 - for the life of the process
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model's text need not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     try:
-        context = parse(arguments)
-        logging.getLogger("twinkv").setLevel(logging.INFO)
-        context.command.invoke(context)
+        _run(arguments)
     except StartupError as error:
         sys.exit(f"twinkv: {error}")
+    except OSError as error:  # such as a closed pipe, a full disk or a folder that may not be read
+        sys.exit(f"twinkv: {_describe(error)}")
     except KeyboardInterrupt:
-        os._exit(130)  # a load or a compile on the device thread cannot be interrupted
+        os._exit(INTERRUPTED)  # a load or a compile on the device thread cannot be interrupted
+
+
+def _run(arguments: Sequence[str]) -> None:
+    try:
+        context = parse(arguments)
+        logging.getLogger("twinkv").setLevel(logging.INFO)
+        subcommand = _SUBCOMMANDS[str(context.command.name)]
+        with raising_at_ctrl_c() if subcommand.handles_ctrl_c else nullcontext():
+            context.command.invoke(context)
+    finally:
+        _flush_output()
+
+
+def _flush_output() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        # Python flushes again as it exits, and would report the same failure in its own way.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise StartupError(f"cannot write to stdout ({error.strerror})") from error
+
+
+def _describe(error: OSError) -> str:
+    cause = error.strerror or str(error)
+    if error.filename:
+        return f"cannot use {error.filename} ({cause})"
+    return cause

@@ -93,4 +93,4 @@ def _report_cache() -> None:
 
 def _say(label: str, text: str) -> None:
     """Each line is printed at once, so that it is there even if loading an engine crashes."""
-    print(f"{label:8}{printable(text)}")
+    print(f"{label:8}{printable(text)}", flush=True)

@@ -27,6 +27,7 @@ from ..runtime.startup import choose_drafts, find_model, open_service
 from ..settings import Settings
 from ..web.app import create_app
 from ..web.guard import Access, access_for, guarded, is_loopback
+from .signals import hang_up_as_sigterm, ignore_hang_up, raising_at_ctrl_c
 
 log = logging.getLogger("twinkv")
 
@@ -87,7 +88,7 @@ def _on_this_machine(settings: Settings, backend: Backend) -> Iterator[_Applicat
 
 @contextmanager
 def _on_cluster(settings: Settings) -> Iterator[_Application]:
-    with cluster(settings) as gateway:
+    with raising_at_ctrl_c(), cluster(settings) as gateway:
         yield _Application(gateway, abort_requests=gateway.abort_requests)
 
 
@@ -95,7 +96,7 @@ def _serve_until_stopped(
     settings: Settings, loading: AbstractContextManager[_Application], began: float
 ) -> None:
     """The port is taken before the model loads, so a busy one fails at once. Early clients wait."""
-    with _listen(settings.host, settings.port) as listener:
+    with hang_up_as_sigterm(), _listen(settings.host, settings.port) as listener:
         host, *_ = listener.getsockname()
         access = access_for(settings, is_loopback(host))
         with loading as application:
@@ -126,6 +127,7 @@ class _DrainingServer(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         is_first_signal = not self.should_exit
         self.should_exit = True
+        ignore_hang_up()
         wait = 0
         if is_first_signal:
             wait = _DRAIN_SECONDS
