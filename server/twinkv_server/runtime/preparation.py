@@ -17,8 +17,8 @@ from ..replies.grammar import Constraint
 from ..replies.parser import Syntax
 from ..templates.repair import pair_results
 from .model import Model
+from .titles import title_of
 
-_TITLE_CHARACTERS = 100
 _PROMPT_END_TOKENS = 12  # enough to hold a thinking marker and the whitespace after it
 _USUAL_THINKING_MARKERS = ("<think>", "</think>")
 _NO_DIALECT = (
@@ -107,7 +107,7 @@ def _prepare_chat(
         constraint=model.grammars.constraint(request, syntax, may_think),
         warnings=tuple(warnings),
         conversation_key=conversation_key(conversation, plan.chat.links).hex(),
-        title=_title(conversation, planner),
+        title=title_of(conversation.messages, planner.scanner),
     )
 
 
@@ -131,15 +131,6 @@ def _wants_thinking(request: GenerationRequest, default: bool | None) -> bool | 
     if request.effort:
         return request.effort != "none"
     return default
-
-
-def _title(conversation: Conversation, planner: Planner) -> str:
-    for message in conversation.messages:
-        if message.role == "user":
-            visible = planner.scanner.split(message.text).visible
-            if visible:
-                return " ".join(visible[:_TITLE_CHARACTERS].split())
-    return "Untitled"
 
 
 def _check_ids(tokens: Iterable[int], model: Model, field_name: str) -> None:
