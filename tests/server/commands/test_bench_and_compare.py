@@ -2,10 +2,12 @@
 
 import json
 import sys
+from itertools import pairwise
 from xml.etree import ElementTree
 
 import pytest
 
+from tests.support.browser import DESKTOP, PHONE, chromium, fits
 from tests.support.models import CACHE_DIR, HYBRID
 from tests.support.serving import scripted, serving
 from twinkv_server.commands.bench.chart import chart
@@ -50,6 +52,18 @@ def test_a_lead_above_one_is_always_good_and_names_stay_text():
     assert "<b>|\ufffd" in "".join(ElementTree.fromstring(chart(results)).itertext())
 
 
+def test_the_chart_keeps_every_character_of_a_long_name():
+    flags = "twinkv --backend jax --dtype bfloat16 --quantize {} --parallel 8 --history exact"
+    names = [flags.format(8), flags.format(4), f"http://{'a' * 60}:8001", f"http://{'a' * 60}:8002"]
+    rows = {"decode": Row("tokens/s", {name: Cell([1.0]) for name in names})}
+    svg = ElementTree.fromstring(chart(Results("m", "", 1e9, 1, dict.fromkeys(names, ""), rows)))
+    lines = [line for line in svg if line.get("x") == "20"]
+    assert "".join(line.text for line in lines).replace(" ", "") == "".join(names).replace(" ", "")
+    assert max(len(line.text) for line in lines) <= 33
+    heights = [int(line.get("y")) for line in lines]
+    assert all(lower - upper >= 12 for upper, lower in pairwise([*heights, int(svg.get("height"))]))
+
+
 def test_the_table_is_markdown_whatever_the_terminal(monkeypatch):
     monkeypatch.setenv("COLUMNS", "10")
     monkeypatch.setenv("FORCE_COLOR", "1")
@@ -67,7 +81,7 @@ def test_the_table_is_markdown_whatever_the_terminal(monkeypatch):
 
 def comparison_of(*words):
     """Both sides reply with these tokens, and the second is taken for the fork."""
-    tokens = [{"bytes": list(word.encode())} for word in words]
+    tokens = [{"bytes": list(word if isinstance(word, bytes) else word.encode())} for word in words]
     cache = {"match": "miss", "cached": 0, "prefilled": 5, "hidden": 0}
     reply = Reply("", tokens, cache, first_token_seconds=1, tokens_per_second=2)
     fork = Fork(1, ["<i>", ""], [0.5, None])
@@ -90,8 +104,45 @@ def test_replies_wrap_only_in_a_terminal_and_stay_text(monkeypatch):
 
 def test_the_page_escapes_every_text_and_marks_the_fork():
     html = page(comparison_of("<a>", "<i>", "&"))
-    assert html.count("<td>&lt;a&gt;<mark>&lt;i&gt;</mark>&amp;</td>") == 2
+    assert html.count("<p>&lt;a&gt;<mark>&lt;i&gt;</mark>&amp;</p>") == 2
     assert "<h2>&lt;p&gt;" in html and "<m>" not in html and "<i>" not in html
+
+
+@pytest.mark.parametrize(
+    ("words", "shown", "named"),
+    [
+        ([b"5 \xe2\x82", b"\xac", "!"], "5 <mark>€</mark>!", "the part AC of '€'"),
+        (["a", b"\xf0\x9f", b"\x98\x80b"], "a<mark>😀</mark>b", "the part F0 9F of '😀'"),
+        ([b"\xe4", b"\xb8\xad\xe6", b"\x96\x87"], "<mark>中文</mark>", "B8 AD E6 of '中文'"),
+        (["cafe", "\u0301", "s"], "caf<mark>e\u0301</mark>s", "'\u0301'"),
+        (["a", "\n", "b"], "a<mark>↵\n</mark>b", r"'\n'"),
+        (["a", " \t", "b"], "a<mark>␣⇥</mark>b", r"' \t'"),
+        (["a", "\u200b", "b"], "a<mark>[U+200B]</mark>b", r"'\u200b'"),
+    ],
+)
+def test_a_fork_is_marked_on_whole_characters_that_can_be_seen(words, shown, named):
+    comparison = comparison_of(*words)
+    assert f"<p>{shown}</p>" in page(comparison)
+    assert f"{named} (margin" in text(comparison)
+
+
+def test_a_fork_at_the_end_of_a_reply_is_marked():
+    comparison = comparison_of("Fine.")
+    comparison.turns[0].fork.margins = [None, None]
+    assert "<p>Fine.<mark>[end]</mark></p>" in page(comparison)
+
+
+@pytest.mark.slow
+def test_the_page_puts_the_sides_in_columns_and_on_a_phone_in_rows():
+    html = page(comparison_of("x" * 300, "\n", "Some more words. " * 9))
+    with chromium() as browser:
+        for screen, in_columns in ((DESKTOP, True), (PHONE, False)):
+            tab = browser.new_page(**screen)
+            tab.set_content(html)
+            *_, first, second = (side.bounding_box() for side in tab.locator(".side").all())
+            assert fits(tab) and first["width"] > 300
+            assert (first["y"] == second["y"]) == in_columns
+            assert tab.locator("mark").first.bounding_box()["width"] > 5
 
 
 def compare(capsys, folder, *arguments):
@@ -110,6 +161,15 @@ def test_the_engines_agree_on_the_hybrid(tmp_path, capsys, monkeypatch):
     assert 0 < result["largest_error"] < 1e-3
     assert result["turns"][1]["replies"][0]["cache"]["match"] == "visible-prefix"
     assert "<script>" not in html and "&lt;script&gt;" in html and "http" not in html
+
+
+def test_two_like_servers_are_told_apart_and_every_decision_is_shown(tmp_path, capsys):
+    with scripted() as a, scripted() as b:
+        with_password = b.url.replace("//", "//me:swordfish@")
+        out, html = compare(capsys, tmp_path, "--url", a.url, "--url", with_password)
+    for shown in (out, html):
+        assert f"A: {a.url}" in shown and f"B: {b.url}" in shown and "swordfish" not in shown
+        assert "hidden 0, dropped 0, shifts 0" in shown
 
 
 def test_two_urls_that_differ(tmp_path, capsys):

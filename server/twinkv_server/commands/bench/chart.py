@@ -3,21 +3,28 @@
 from html import escape
 from statistics import median
 
+from rich.console import Console
+from rich.text import Text
+
 from .report import Results, one_line, show_number
 
 _COLOURS = ("#2166ac", "#d6604d", "#4d9221", "#8073ac", "#e08214", "#777777")
-_LONGEST_NAME = 37  # in characters
+# Longer texts are wrapped and never cut, since two names may differ in any one character.
+_NAME_COLUMNS = 33
+_HEADING_COLUMNS = 90
 # The rest is in pixels.
 _WIDTH = 720
 _BARS_LEFT = 270
 _LONGEST_BAR = 380
 _TITLE_HEIGHT = 22
 _BAR_HEIGHT = 17
+_LINE_HEIGHT = 14
 
 
 def chart(results: Results) -> str:
-    elements = [_text(f"{results.model}: {results.machine}", x=10, y=_TITLE_HEIGHT, bold=True)]
-    y = 34
+    heading = _wrapped(f"{results.model}: {results.machine}", _HEADING_COLUMNS)
+    elements = _lines(heading, x=10, y=_TITLE_HEIGHT, bold=True)
+    y = 20 + _LINE_HEIGHT * len(heading)
     for title, row in results.rows.items():
         largest = max((value for cell in row.cells.values() for value in cell.values), default=0)
         if not largest:
@@ -27,7 +34,8 @@ def chart(results: Results) -> str:
         elements.append(_text(f"{title} ({row.unit}; {better} is better)", x=10, y=y, bold=True))
         for number, (name, why_absent) in enumerate(results.contestants.items()):
             y += _BAR_HEIGHT
-            elements.append(_text(_shortened(name), x=20, y=y))
+            name_lines = _wrapped(name, _NAME_COLUMNS)
+            elements += _lines(name_lines, x=20, y=y)
             values = row.cell(name).values
             if values:
                 elements += _bar(values, largest, y=y, colour=_COLOURS[number % len(_COLOURS)])
@@ -35,9 +43,14 @@ def chart(results: Results) -> str:
                 elements.append(_text("not run", x=_BARS_LEFT, y=y))
             else:
                 elements.append(_text("no figure", x=_BARS_LEFT, y=y))
+            if len(name_lines) > 1:
+                y += _LINE_HEIGHT * (len(name_lines) - 1) + _LINE_HEIGHT // 2
+    height = y + 16
+    # In a font of fixed width, a count of columns says whether a line fits.
     opening = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{y + 16}" font-size="12"'
-        ' font-family="sans-serif"><rect width="100%" height="100%" fill="white"/>'
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}"'
+        f' viewBox="0 0 {_WIDTH} {height}" font-size="12" font-family="monospace">'
+        '<rect width="100%" height="100%" fill="white"/>'
     )
     return "\n".join([opening, *elements, "</svg>"])
 
@@ -54,10 +67,12 @@ def _bar(values: list[float], largest: float, *, y: int, colour: str) -> list[st
     ]
 
 
-def _shortened(name: str) -> str:
-    if len(name) <= _LONGEST_NAME:
-        return name
-    return name[: _LONGEST_NAME - 1] + "…"
+def _wrapped(text: str, columns: int) -> list[str]:
+    return [line.plain for line in Text(one_line(text)).wrap(Console(), columns)]
+
+
+def _lines(lines: list[str], *, x: int, y: int, bold: bool = False) -> list[str]:
+    return [_text(line, x=x, y=y + _LINE_HEIGHT * n, bold=bold) for n, line in enumerate(lines)]
 
 
 def _text(content: str, *, x: int, y: int, bold: bool = False) -> str:

@@ -9,6 +9,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import httpx
+
 from twinkv_common.errors import StartupError
 
 from ...flags.parsing import command
@@ -49,6 +51,10 @@ def compare(**flags: Any) -> None:
             urls = [_start(backend, options, stack) for backend in ("jax", "mlx")]
         sides = [Remote.at(url, options.api_key) for url in urls]
         comparison = _run(sides, conversations, max_tokens=options.tokens)
+    if options.url:
+        for facts, side in zip(comparison.sides, sides, strict=True):
+            # The page is made to be shared, so a password stays out of it.
+            facts["url"] = str(httpx.URL(side.url).copy_with(userinfo=b""))
 
     if options.json:
         print(json.dumps(asdict(comparison), indent=1))

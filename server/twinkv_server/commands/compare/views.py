@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 from rich import box
@@ -12,21 +12,16 @@ from rich.table import Column, Table
 from twinkv_common.model.sizing import show_bytes
 
 from ..output import add_row, printable, render
-from .measure import Comparison, Fork, Reply, Token, Turn
+from .measure import Comparison, Fork, Reply, Turn
+from .spelling import Split, name_token, spell, split_at, visible
 
 _DIVIDER = " | "
 _NARROWEST_COLUMN = 20
 
 
-class _SplitReply(NamedTuple):
-    before: str
-    at: str
-    after: str
-
-
 def text(comparison: Comparison) -> str:
     width = _column_width(comparison)
-    lines = [_side_by_side([_describe_side(side) for side in comparison.sides], width)]
+    lines = [_side_by_side(_headings(comparison), width)]
     for turn in comparison.turns:
         lines += ["", printable(f"> {turn.prompt}")]
         lines += [_side_by_side(columns, width) for columns in _rows(turn)]
@@ -47,7 +42,8 @@ def page(comparison: Comparison) -> str:
         describe_cache=_describe_cache,
         describe_side=_describe_side,
         finding=_finding,
-        split_at=_split_at,
+        labels=_labels,
+        marked=_marked,
         verdict=_verdict,
     )
     return environment.get_template("page.html.jinja").render(comparison=comparison)
@@ -58,7 +54,7 @@ def _column_width(comparison: Comparison) -> int:
     if sys.stdout.isatty():
         half = (shutil.get_terminal_size().columns - len(_DIVIDER)) // 2
         return max(half, _NARROWEST_COLUMN)
-    columns = [_describe_side(side) for side in comparison.sides]
+    columns = _headings(comparison)
     for turn in comparison.turns:
         columns += [column for row in _rows(turn) for column in row]
     return max(cell_len(line) for column in columns for line in printable(column).split("\n"))
@@ -79,21 +75,31 @@ def _side_by_side(columns: list[str], width: int) -> str:
 def _rows(turn: Turn) -> list[list[str]]:
     """The replies, and under them what was cached."""
     # The reasoning is included, since the sides may part in it.
-    replies = [_spell(reply.tokens).expandtabs().removesuffix("\n") for reply in turn.replies]
+    replies = [spell(reply.tokens).expandtabs().removesuffix("\n") for reply in turn.replies]
     return [replies, [f"[{_describe_cache(reply)}]" for reply in turn.replies]]
 
 
-def _split_at(reply: Reply, fork: Fork | None) -> _SplitReply:
-    position = fork.position if fork else len(reply.tokens)
-    return _SplitReply(
-        before=_spell(reply.tokens[:position]),
-        at=_spell(reply.tokens[position : position + 1]),
-        after=_spell(reply.tokens[position + 1 :]),
-    )
+def _marked(reply: Reply, fork: Fork | None) -> Split:
+    """A reply around its fork, with something to see there even if that is a space or the end."""
+    if not fork:
+        return Split(spell(reply.tokens), "", "")
+    parts = split_at(reply.tokens, fork.position)
+    if fork.position == len(reply.tokens):
+        return parts._replace(at="[end]")
+    return parts._replace(at=visible(parts.at) or "[empty]")
 
 
-def _spell(tokens: list[Token]) -> str:
-    return b"".join(bytes(token["bytes"]) for token in tokens).decode(errors="replace")
+def _labels(comparison: Comparison) -> list[str]:
+    """Two servers may be alike in all but their URL, and the same URL may be given twice."""
+    return [
+        f"{letter}: {side.get('url', side['backend'])}"
+        for letter, side in zip("AB", comparison.sides, strict=True)
+    ]
+
+
+def _headings(comparison: Comparison) -> list[str]:
+    labelled = zip(_labels(comparison), comparison.sides, strict=True)
+    return [f"{label}\n{_describe_side(side)}" for label, side in labelled]
 
 
 def _describe_side(side: dict[str, Any]) -> str:
@@ -110,7 +116,8 @@ def _describe_side(side: dict[str, Any]) -> str:
 
 
 def _describe_cache(reply: Reply) -> str:
-    return "{match}: cached {cached}, prefilled {prefilled}, hidden {hidden}".format(**reply.cache)
+    counts = [f"{name} {value}" for name, value in reply.cache.items() if name != "match"]
+    return f"{reply.cache['match']}: {', '.join(counts)}"
 
 
 def _describe_error(error: float | None) -> str:
@@ -119,13 +126,13 @@ def _describe_error(error: float | None) -> str:
     return f"Largest logit error {error:.2g}."
 
 
-def _describe_fork(fork: Fork) -> str:
+def _describe_fork(fork: Fork, replies: list[Reply]) -> str:
     choices = []
-    for token, margin in zip(fork.tokens, fork.margins, strict=True):
+    for reply, margin in zip(replies, fork.margins, strict=True):
         if margin is None:
             choices.append("the end")
         else:
-            choices.append(f"{token!r} (margin {margin:.2g})")
+            choices.append(f"{name_token(reply.tokens, fork.position)} (margin {margin:.2g})")
     return f"Token {fork.position + 1} is {' against '.join(choices)}."
 
 
@@ -133,7 +140,8 @@ def _finding(turn: Turn) -> str:
     if not turn.same_history:
         finding = "An earlier reply differed, so the logits are not compared."
     elif turn.fork:
-        finding = f"{_describe_fork(turn.fork)} {_describe_error(turn.largest_error)}"
+        fork = _describe_fork(turn.fork, turn.replies)
+        finding = f"{fork} {_describe_error(turn.largest_error)}"
     else:
         finding = f"Same tokens. {_describe_error(turn.largest_error)}"
     if not turn.same_decisions:
