@@ -4,9 +4,11 @@ import os
 import re
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import count
 
 import anthropic
 import openai
@@ -96,6 +98,24 @@ def scripted(*flags, model=SMOLLM2):
         server.context = lambda: spell(server.engine.lanes[0].prompt)
         say("Fine.")
         yield server
+
+
+@contextmanager
+def held(server, after_steps=0):
+    """Keeps a scripted server's device thread inside a step, until the block ends."""
+    release, result, steps = threading.Event(), server.engine.result, count()
+
+    def wait_and_read():
+        if next(steps) >= after_steps:
+            release.wait(60)
+        return result()
+
+    server.engine.result = wait_and_read
+    try:
+        yield
+    finally:
+        release.set()
+        server.engine.result = result
 
 
 @contextmanager

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
+from functools import partial
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
@@ -15,19 +16,20 @@ from twinkv_common.scheduling.routing import Router
 from ..api.refusal import refusal
 from ..api.routes import COUNT_TOKENS_PATH, GENERATION_PATHS
 from ..api.wire import Writer
+from ..runtime.unserved import HUNG_UP, Unserved
 from ..runtime.worker import STOPPING, UnavailableError
 from ..settings import Settings
 from ..web.body import read_body
-from ..web.dashboard import dashboard_page
+from ..web.dashboard.page import dashboard_page
 from ..web.queue_limit import QueueLimit
 from .affinity import Affinity, read_affinity
 from .link import Forwarded, Link, UnreachedError
 from .merge import merged_metrics, merged_state
 
 _NONE_UP = "no replica is up; try again"
+_MERGE_SECONDS = 3.0  # a frozen replica must not freeze the view of the others
 
 _Merge = Callable[[Mapping[int, bytes]], Response]
-_MERGED_PATHS: dict[str, _Merge] = {"/metrics": merged_metrics, "/dashboard.json": merged_state}
 
 
 class Gateway:
@@ -43,6 +45,7 @@ class Gateway:
         self._queue = QueueLimit(len(handles) * (settings.parallel + settings.max_queue))
         self._watchers: list[asyncio.Task[None]] = []
         self._relays: set[asyncio.Task[None]] = set()
+        self._unserved = Unserved()  # what no replica saw, or lived to tell of
         self._stopping = False
 
     def abort_requests(self) -> None:
@@ -65,8 +68,11 @@ class Gateway:
                 return
             response = await self._answer(request)
         except ClientDisconnect:
+            self._unserved.add(scope["tenant"], "cancelled", HUNG_UP, {"path": path})
             return
         except (RequestError, UnavailableError) as error:
+            if request.method == "POST":
+                self._unserved.add_refusal(scope["tenant"], path, error)
             response = refusal(error, path, 503)
         await response(scope, receive, send)
 
@@ -99,7 +105,7 @@ class Gateway:
                 await self._relay_from(
                     self._links[placement.replica],
                     request._replace(moved=placement.moved),
-                    _Reply(send, affinity.writer),
+                    _Reply(send, affinity.writer, request.path),
                 )
                 return
             except UnreachedError:
@@ -114,11 +120,16 @@ class Gateway:
                 async for message in messages:
                     await reply.send(message)
         except UnavailableError as error:
-            await reply.fail(STOPPING if self._stopping else str(error))
+            await self._fail(request, reply, STOPPING if self._stopping else str(error))
         except asyncio.CancelledError:
             if not self._stopping:
                 raise  # the client has hung up
-            await reply.fail(STOPPING)
+            await self._fail(request, reply, STOPPING)
+
+    async def _fail(self, request: Forwarded, reply: "_Reply", cause: str) -> None:
+        if not reply.has_ended:
+            self._unserved.add(request.tenant, "failed", cause, {"path": request.path})
+            await reply.fail(cause)
 
     async def _answer(self, request: Request) -> Response:
         """The response to a request that belongs to no conversation."""
@@ -129,8 +140,12 @@ class Gateway:
         if path == "/health":
             return self._health(up)
         forwarded = Forwarded(method=request.method, path=path, tenant=request.scope["tenant"])
-        if path in _MERGED_PATHS:
-            return await self._fetch_from_all(up, forwarded, _MERGED_PATHS[path])
+        if path == "/metrics":
+            return await self._fetch_from_all(up, forwarded, merged_metrics)
+        if path == "/dashboard.json":
+            unserved = self._unserved.state(forwarded.tenant)
+            merge = partial(merged_state, replicas=len(self._links), gateway_unserved=unserved)
+            return await self._fetch_from_all(up, forwarded, merge)
         return await self._fetch_from_any(up, forwarded)
 
     def _health(self, up: list[int]) -> Response:
@@ -147,7 +162,7 @@ class Gateway:
         raise UnavailableError(_NONE_UP)
 
     async def _fetch_from_all(self, up: list[int], request: Forwarded, merge: _Merge) -> Response:
-        results = await asyncio.gather(*(self._links[number].fetch(request) for number in up))
+        results = await asyncio.gather(*(self._fetch_in_time(number, request) for number in up))
         responses = {number: result for number, result in zip(up, results, strict=True) if result}
         if not responses:
             raise UnavailableError(_NONE_UP)
@@ -156,26 +171,35 @@ class Gateway:
             return first
         return merge({number: bytes(response.body) for number, response in responses.items()})
 
+    async def _fetch_in_time(self, number: int, request: Forwarded) -> Response | None:
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(self._links[number].fetch(request), _MERGE_SECONDS)
+        return None
+
 
 class _Reply:
     """What a client has been sent so far, which decides how it can be told of a failure."""
 
-    def __init__(self, send: Send, writer: Writer) -> None:
+    def __init__(self, send: Send, writer: Writer, path: str) -> None:
         self._send = send
         self._writer = writer
+        self._path = path
         self._has_begun = False
-        self._has_ended = False
+        self.has_ended = False
 
     async def send(self, message: Message) -> None:
         self._has_begun = True
-        self._has_ended = "body" in message and not message.get("more_body")
+        self.has_ended = "body" in message and not message.get("more_body")
         await self._send(message)
 
     async def fail(self, cause: str) -> None:
-        """Raise the error while a status can still be sent. After that, end the stream with it."""
+        """Send a status while one can still be sent. After that, end the stream with an error."""
         error = UnavailableError(cause)
-        if not self._has_begun:
-            raise error
-        if not self._has_ended:
-            frames = "".join(self._writer.failure(error))
-            await self._send({"type": "http.response.body", "body": frames.encode()})
+        if self._has_begun:
+            body = "".join(self._writer.failure(error)).encode()
+        else:
+            response = refusal(error, self._path, 503)
+            head = {"status": response.status_code, "headers": response.raw_headers}
+            await self._send({"type": "http.response.start", **head})
+            body = bytes(response.body)
+        await self._send({"type": "http.response.body", "body": body})

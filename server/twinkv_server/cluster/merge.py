@@ -8,7 +8,9 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
+
+from ..web.dashboard.state import Row, state_response
 
 _MAX_CONVERSATIONS = 100
 
@@ -37,25 +39,44 @@ def merged_metrics(bodies: Mapping[int, bytes]) -> Response:
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
-def merged_state(bodies: Mapping[int, bytes]) -> Response:
-    """A conversation that has moved has its turns on several replicas, and is joined again."""
-    live = []
+def merged_state(
+    bodies: Mapping[int, bytes], replicas: int, gateway_unserved: Mapping[str, Any]
+) -> Response:
+    """`gateway_unserved` has the requests that no replica can tell of."""
+    states = {number: json.loads(body) for number, body in bodies.items()}
+    unserved = [*gateway_unserved["unserved"], *_rows(states, "unserved")]
+    unserved_totals = Counter[str](gateway_unserved["unserved_totals"])
     gauges = Counter[str]()
-    conversations: defaultdict[str, list[Any]] = defaultdict(list)
-    for number, body in bodies.items():
-        state = json.loads(body)
+    for state in states.values():
+        unserved_totals.update(state["unserved_totals"])
         gauges.update(state["gauges"])
-        live += [request | {"replica": number} for request in state["live"]]
+    gauges["step_seconds"] = max(state["gauges"]["step_seconds"] for state in states.values())
+    down = [{"replica": n, "status": "down"} for n in range(replicas) if n not in states]
+    merged = {
+        "live": _rows(states, "live"),
+        "conversations": _conversations(states),
+        "gauges": gauges,
+        "health": sorted([*_rows(states, "health"), *down], key=lambda row: row["replica"]),
+        "unserved": sorted(unserved, key=lambda row: row["at"], reverse=True),
+        "unserved_totals": unserved_totals,
+    }
+    # The model and its facts are the same on every replica.
+    first, *_ = states.values()
+    return state_response(first | merged)
+
+
+def _rows(states: Mapping[int, Any], field: str) -> list[Row]:
+    return [row | {"replica": number} for number, state in states.items() for row in state[field]]
+
+
+def _conversations(states: Mapping[int, Any]) -> list[list[Row]]:
+    """A conversation that has moved has its turns on several replicas, and is joined again."""
+    conversations: defaultdict[str, list[Row]] = defaultdict(list)
+    for number, state in states.items():
         for turns in state["conversations"]:
             for turn in turns:
                 conversations[turn["conversation"]].append(turn | {"replica": number})
     for turns in conversations.values():
         turns.sort(key=lambda turn: turn["at"])
     newest_first = sorted(conversations.values(), key=lambda turns: turns[-1]["at"], reverse=True)
-    # The other fields are the same on every replica, so the last one's are used.
-    merged = state | {
-        "live": live,
-        "conversations": newest_first[:_MAX_CONVERSATIONS],
-        "gauges": gauges,
-    }
-    return JSONResponse(merged, headers={"cache-control": "no-store"})
+    return newest_first[:_MAX_CONVERSATIONS]

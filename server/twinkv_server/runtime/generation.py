@@ -12,6 +12,7 @@ from typing import TypeVar
 from twinkv_common.cache.prompt import Prompt
 from twinkv_common.engine import Sample
 from twinkv_common.errors import RequestError
+from twinkv_common.history.conversation import Conversation
 from twinkv_common.history.report import Report
 from twinkv_common.history.turn import Reply, Turn
 from twinkv_common.scheduling.events import (
@@ -29,11 +30,12 @@ from twinkv_common.scheduling.job import Finish, Job
 from ..events import Done, Ending, Failed, GenerationRequest
 from ..replies.grammar import Constraint, ConstraintError
 from .mailbox import Mailbox
-from .monitor import Progress, RequestOutcome
+from .monitor import Progress
 from .outbox import Outbox
 from .preparation import PreparedRequest
 from .reply_reader import ReplyReader
 from .service import Service
+from .unserved import HUNG_UP, UnservedOutcome
 from .worker import STOPPING
 
 log = logging.getLogger("twinkv")
@@ -89,6 +91,7 @@ class Generation:
             tenant=request.tenant,
             conversation=prepared.conversation_key,
             title=prepared.title,
+            tools=len(request.prompt.tools) if isinstance(request.prompt, Conversation) else 0,
             job=self._job,
             began=began,
         )
@@ -100,12 +103,8 @@ class Generation:
         return len(self._prepared.plan.prompt.tokens)
 
     def start(self) -> None:
+        self._service.worker.submit(self._job, self._mailbox)
         self._service.monitor.begin(self._progress)
-        try:
-            self._service.worker.submit(self._job, self._mailbox)
-        except Exception:
-            self._service.monitor.end(self._progress, "failed")
-            raise
         self._task = asyncio.create_task(self._run())
 
     def cancel(self) -> None:
@@ -189,16 +188,19 @@ class Generation:
             report = await self._in_thread(self._turn.finish, reply, finished.outcome)
             self._service.anticipate(self._turn)
             self._log_served(report)
-            self._service.monitor.end(self._progress, "served", report)
+            self._progress.malformed_call = self._reader.malformed_call
+            self._service.monitor.end_served(self._progress, report)
             self.outbox.put(self._done(finished, reply, report))
 
     def _fail(
-        self, what: str, event: Failed | None = None, outcome: RequestOutcome = "failed"
+        self, what: str, event: Failed | None = None, outcome: UnservedOutcome = "failed"
     ) -> None:
         self.cancel()
         log.info("request %d %s after %d tokens", self._progress.number, what, len(self._job.reply))
-        self._service.monitor.end(self._progress, outcome)
-        self.outbox.put(event or Failed(f"the request {what}; the server's log has the cause"))
+        event = event or Failed(f"the request {what}; the server's log has the cause")
+        reason = HUNG_UP if outcome == "cancelled" else event.message
+        self._service.monitor.end_unserved(self._progress, outcome, reason)
+        self.outbox.put(event)
 
     def _log_served(self, report: Report) -> None:
         log.info(

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import prometheus_client as prometheus
@@ -12,7 +12,9 @@ import prometheus_client as prometheus
 from twinkv_common.history.report import Report
 from twinkv_common.scheduling.job import Job
 
-RequestOutcome = Literal["served", "refused", "cancelled", "failed"]
+from .unserved import Unserved, UnservedOutcome
+
+RequestOutcome = Literal["served"] | UnservedOutcome
 
 _SHOWN_CONVERSATIONS = 50  # of each tenant
 _SHOWN_TURNS = 100  # of each conversation
@@ -31,10 +33,16 @@ class Progress:
     tenant: str
     conversation: str
     title: str
+    tools: int  # how many the request offers
     job: Job
     began: float
+    began_at: float = field(init=False)  # `began` as a Unix time
     prefilled: int = 0
     first_token: float = 0.0
+    malformed_call: bool = False
+
+    def __post_init__(self) -> None:
+        self.began_at = time.time() - (time.monotonic() - self.began)
 
     @property
     def wait(self) -> float:
@@ -62,12 +70,16 @@ class Progress:
             "request": self.number,
             "conversation": self.conversation,
             "title": self.title,
+            "tools": self.tools,
             "phase": self.phase,
+            "began_at": self.began_at,
+            "elapsed_seconds": time.monotonic() - self.began,
             "prompt_tokens": len(self.job.prompt.tokens),
             "ready_tokens": self.prefilled,
             "reply_tokens": len(self.job.reply),
-            "first_token_seconds": self.wait,
+            "first_token_seconds": self.wait if self.first_token else None,
             "tokens_per_second": self.speed,
+            "malformed_call": self.malformed_call,
         }
 
 
@@ -79,6 +91,7 @@ class Monitor:
         self._live: dict[int, Progress] = {}
         # For each tenant, its conversations by key, the least recent first.
         self._conversations = defaultdict[str, OrderedDict[str, _Turns]](OrderedDict)
+        self.unserved = Unserved()
         self._gauges: dict[str, Callable[[], float]] = {}
         # No metric names a tenant, so any key may read them all.
         self.registry = prometheus.CollectorRegistry()
@@ -102,17 +115,14 @@ class Monitor:
         with self._lock:
             self._live[progress.number] = progress
 
-    def end(
-        self, progress: Progress, outcome: RequestOutcome, report: Report | None = None
-    ) -> None:
-        with self._lock:
-            if not self._live.pop(progress.number, None):
-                return
-        self.count(outcome)
-        self._tokens.labels("generated").inc(len(progress.job.reply))
-        if report:
+    def end_served(self, progress: Progress, report: Report) -> None:
+        if self._end(progress, "served"):
             self._observe(progress, report)
             self._remember(progress, report)
+
+    def end_unserved(self, progress: Progress, outcome: UnservedOutcome, reason: str) -> None:
+        if self._end(progress, outcome):
+            self.unserved.add(progress.tenant, outcome, reason, progress.as_json())
 
     def count(self, outcome: RequestOutcome) -> None:
         self._requests.labels(outcome).inc()
@@ -123,7 +133,18 @@ class Monitor:
             live = [one.as_json() for one in self._live.values() if one.tenant == tenant]
             recent = [list(turns) for turns in reversed(self._conversations[tenant].values())]
         gauges = {name: read() for name, read in self._gauges.items()}
-        return {"live": live, "conversations": recent, "gauges": gauges}
+        return {"live": live, "conversations": recent, "gauges": gauges} | self.unserved.state(
+            tenant
+        )
+
+    def _end(self, progress: Progress, outcome: RequestOutcome) -> bool:
+        """Returns False if the request has ended already."""
+        with self._lock:
+            if not self._live.pop(progress.number, None):
+                return False
+        self.count(outcome)
+        self._tokens.labels("generated").inc(len(progress.job.reply))
+        return True
 
     def _observe(self, progress: Progress, report: Report) -> None:
         self._matches.labels(report.match).inc()

@@ -105,6 +105,7 @@ class Service:
         folder = self.folder
         gauge("healthy", "1 while a request would be served", lambda: self.worker.healthy)
         gauge("engine_failures", "Each empties the cache", lambda: self.worker.epoch)
+        gauge("step_seconds", "In the engine's current step", lambda: self.worker.step_seconds)
         gauge("cache_used_bytes", "KV and checkpoints", lambda: self.worker.used_bytes)
         gauge("cache_budget_bytes", "The most for them", lambda: self.limits.cache_bytes)
         gauge("peak_memory_bytes", "The GPU's, else the process's", self.backend.peak_bytes)

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from twinkv_common.cache.archive import Archive
 from twinkv_common.engine import Engine
@@ -23,6 +23,10 @@ from .mailbox import Mailbox, deliver
 log = logging.getLogger("twinkv")
 
 STOPPING = "the server is stopping; try again"
+# A compilation or a large model's prefill on a CPU can take longer, so a stall is only reported.
+STALL_SECONDS = 10.0
+
+Status = Literal["ok", "stalled", "stopping", "failed"]
 
 # An agent's next turn usually comes sooner than this, and makes a save needless.
 _SAVE_AFTER_SECONDS = 1.0
@@ -65,6 +69,8 @@ class Worker:
         self.healthy = True
         self.stopping = False
         self.used_bytes = 0
+        self.failed_at: float | None = None  # the Unix time of the last engine failure
+        self._step_began: float | None = None  # None while the thread waits for a message
         self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         self._mailboxes: dict[Job, Mailbox] = {}
         self._answers: list[_Answered] = []  # that the event loop has yet to send
@@ -82,6 +88,24 @@ class Worker:
     def epoch(self) -> int:
         """How many engine failures there have been."""
         return self._scheduler.epoch
+
+    @property
+    def step_seconds(self) -> float:
+        """How long the device thread has been at one step, save or recovery. 0 if it is at none."""
+        began = self._step_began
+        if began is None:
+            return 0.0
+        return time.monotonic() - began
+
+    @property
+    def status(self) -> Status:
+        if self.stopping:
+            return "stopping"
+        if not self.healthy:
+            return "failed"
+        if self.step_seconds >= STALL_SECONDS:
+            return "stalled"
+        return "ok"
 
     def submit(self, job: Job, mailbox: Mailbox | None = None) -> None:
         """An idle job has no events, and so no mailbox."""
@@ -122,7 +146,9 @@ class Worker:
         ready.set_result(None)
         try:
             while self._serving:
+                self._step_began = time.monotonic()
                 if not self._try_tick():
+                    self.failed_at = time.time()
                     self._scheduler.recover()
                 self._deliver()
             self._wind_down()
@@ -131,6 +157,7 @@ class Worker:
         finally:
             self._fail_the_rest()
             self._close_engine()
+            self._step_began = None
 
     def _try_tick(self) -> bool:
         """Recovery is left to the caller, as a traceback keeps the engine's old arrays alive."""
@@ -161,10 +188,13 @@ class Worker:
                 quiet_seconds = _RETRY_SAVE_SECONDS
 
     def _receive_one(self, seconds: float) -> bool:
+        self._step_began = None
         try:
             message = self._inbox.get(timeout=max(seconds, 0))
         except queue.Empty:
             return False
+        finally:
+            self._step_began = time.monotonic()
         if message is None:
             self._serving = False
         elif isinstance(message, list):
@@ -189,6 +219,7 @@ class Worker:
 
     def _save_until_interrupted(self) -> None:
         for _ in self._scheduler.saving():
+            self._step_began = time.monotonic()
             if not self._inbox.empty():
                 return
 
@@ -196,7 +227,7 @@ class Worker:
         self._scheduler.wind_down()
         self._deliver()
         for _ in self._scheduler.saving():
-            pass
+            self._step_began = time.monotonic()
         if self._before_close:
             self._before_close()
 

@@ -10,14 +10,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from twinkv_common.errors import ContextOverflowError, RequestError
+from twinkv_common.errors import ContextOverflowError, RefusedError, RequestError
 
 from ..api.refusal import refusal
 from ..api.routes import COUNT_TOKENS_PATH, GENERATION_PATHS
 from ..json_input import Json
 from ..runtime.service import Service
 from .body import read_body
-from .dashboard import dashboard_page
+from .dashboard.page import dashboard_page
+from .dashboard.state import state_response
 from .endpoint import Endpoint
 
 
@@ -34,7 +35,7 @@ def create_app(service: Service) -> Starlette:
         Route("/", dashboard_page),
         Route("/dashboard.json", handlers.dashboard_state),
     ]
-    return Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
+    return Starlette(routes=routes, exception_handlers={HTTPException: handlers.no_such_route})
 
 
 class _Handlers:
@@ -49,11 +50,15 @@ class _Handlers:
         self._started_at = int(time.time())
 
     async def count_tokens(self, request: Request) -> Response:
+        tenant = request.scope["tenant"]
         try:
             with self._endpoint.place_in_queue():
                 body = await read_body(request)
-                tokens = await asyncio.to_thread(self._count, request.scope["tenant"], body)
-        except (RequestError, ClientDisconnect) as error:
+                tokens = await asyncio.to_thread(self._count, tenant, body)
+        except ClientDisconnect as error:
+            return refusal(error, COUNT_TOKENS_PATH)
+        except RequestError as error:
+            self._service.monitor.unserved.add_refusal(tenant, COUNT_TOKENS_PATH, error)
             return refusal(error, COUNT_TOKENS_PATH)
         return JSONResponse({"input_tokens": tokens})
 
@@ -93,19 +98,25 @@ class _Handlers:
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     def dashboard_state(self, request: Request) -> Response:
-        state = {
-            "model": self._service.model.name,
-            "facts": self._service.facts(),
-            **self._service.monitor.state(request.scope["tenant"]),
+        service = self._service
+        health = {
+            "replica": service.replica,
+            "status": service.worker.status,
+            "step_seconds": service.worker.step_seconds,
+            "engine_failures": service.worker.epoch,
+            "failed_at": service.worker.failed_at,
         }
-        return JSONResponse(state, headers={"cache-control": "no-store"})
+        state = {"model": service.model.name, "facts": service.facts(), "health": [health]}
+        return state_response(state | service.monitor.state(request.scope["tenant"]))
 
-
-async def _no_such_route(request: Request, error: Exception) -> Response:
-    """Words Starlette's 404 or 405 as an API error."""
-    assert isinstance(error, HTTPException)
-    path = request.url.path
-    response = refusal(RequestError(f"{error.detail}: {request.method} {path}"), path)
-    response.status_code = error.status_code
-    response.headers.update(error.headers or {})
-    return response
+    async def no_such_route(self, request: Request, error: Exception) -> Response:
+        """Words Starlette's 404 or 405 as an API error."""
+        assert isinstance(error, HTTPException)
+        path = request.url.path
+        refused = RefusedError(f"{error.detail}: {request.method} {path}", error.status_code)
+        if request.method == "POST":  # most likely a client whose base URL is wrong
+            self._service.monitor.unserved.add_refusal(request.scope["tenant"], path, refused)
+        response = refusal(RequestError(str(refused)), path)
+        response.status_code = error.status_code
+        response.headers.update(error.headers or {})
+        return response

@@ -18,6 +18,7 @@ from ..api.wire import Exchange, Writer
 from ..events import CallBroken, Delta, Done, Failed
 from ..runtime.generation import Generation, generate
 from ..runtime.service import Service
+from ..runtime.unserved import HUNG_UP
 from ..runtime.worker import UnavailableError
 from .body import read_body
 from .queue_limit import QueueLimit
@@ -25,6 +26,7 @@ from .queue_limit import QueueLimit
 HEARTBEAT_SECONDS = 5.0
 _SSE = "text/event-stream"
 _STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+_NOT_STARTED = "the request could not be started; the server's log has the cause"
 _BROKEN_CALL = "the model wrote a malformed tool call, part of which had been sent; try again"
 
 
@@ -53,19 +55,27 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
+        tenant = scope["tenant"]
+        monitor = self._service.monitor
         exchange = None
         try:
             with self.place_in_queue():
                 body = await read_body(Request(scope, receive))
-                exchange = await asyncio.to_thread(self.read, path, scope["tenant"], body)
+                exchange = await asyncio.to_thread(self.read, path, tenant, body)
                 request = replace(exchange.request, moved=scope.get("moved"))
                 generation = await generate(self._service, request)
         except ClientDisconnect:
+            monitor.unserved.add(tenant, "cancelled", HUNG_UP, {"path": path})
             return
         except (RequestError, UnavailableError) as error:
-            self._service.monitor.count("refused")
+            monitor.count("refused")
+            monitor.unserved.add_refusal(tenant, path, error)
             await _refusal(error, path, exchange)(scope, receive, send)
             return
+        except Exception:
+            monitor.count("failed")
+            monitor.unserved.add(tenant, "failed", _NOT_STARTED, {"path": path, "status": 500})
+            raise
 
         watcher = asyncio.create_task(_cancel_on_hang_up(generation, receive))
         try:

@@ -1,0 +1,1 @@
+"""The dashboard: its page, and the figures that are derived for it."""
