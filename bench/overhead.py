@@ -1,64 +1,110 @@
-"""What the core and the server add to a warm request of 30,000 tokens: `python -m bench.overhead`.
+"""The CPU time that the server spends on an agent's warm turn: `python -m bench.overhead`.
 
-The engine is the tests' fake, which costs next to nothing. The time is that of the whole HTTP
-exchange, so it includes the client.
+The figure is for the whole process, with the disk cache on and the idle work that follows a turn,
+less the client's thread and the fake engine's calls.
 """
 
+import inspect
 import json
+import os
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import httpx
 
-from tests.support.models import stand_in_model
+from tests.support.agent import AGENTS, Agent
+from tests.support.families import FAMILIES
 from tests.support.serving import scripted
-from twinkv_server.commands.bench.trace import REMINDER, filler
 
-_TARGET_MS = 50
+_SHORT = 30_000  # tokens
+_LONG = 300_000
+_CONTEXT = 2**19
+_ROUNDS_PER_TASK = 4
+_TASKS = 4  # measured, after one more to warm up
+_TARGET_SECONDS = 0.3
+_MOST_GROWTH = 12  # linear is 10
 
 
-def warm_turns(server: Any, drop_reminders: bool) -> tuple[list[float], int, int]:
-    """Milliseconds for each of 20 turns past 30,000 tokens, and the last one's size."""
-    tokenizer = server.service.model.tokenizer
-    messages: list[dict[str, str]] = []
-    times: list[float] = []
-    size = 0
-    with httpx.Client(base_url=server.url) as client:
-        while len(times) < 20:
-            warm = size >= 30_000
-            text = "Go on." if warm else filler(500, size, lambda text: len(tokenizer.encode(text)))
-            request = {"messages": [*messages, {"role": "user", "content": text + REMINDER}]}
-            body = json.dumps(request | {"max_tokens": 1})
-            began = time.perf_counter()
-            response = client.post("/v1/chat/completions", content=body).json()
-            if warm:
-                times.append(1000 * (time.perf_counter() - began))
-                assert response["twinkv"]["cached"] >= 30_000, response
-            size = response["usage"]["prompt_tokens"]
-            messages.append(
-                {"role": "user", "content": text + ("" if drop_reminders else REMINDER)}
-            )
-            messages.append(response["choices"][0]["message"])
-    return times, size, len(messages)
+class ServerClock:
+    """The process's CPU seconds, less those of the calling thread and of the engine."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine_seconds = 0.0
+        self._in_engine = False
+        for name, method in inspect.getmembers(engine, inspect.ismethod):
+            if not name.startswith("_"):
+                setattr(engine, name, self._timed(method))
+
+    def read_when_idle(self) -> float:
+        while True:
+            before = time.process_time()
+            time.sleep(0.2)
+            if time.process_time() - before < 0.002:
+                return time.process_time() - time.thread_time() - self._engine_seconds
+
+    def _timed(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*arguments: Any, **keywords: Any) -> Any:
+            if self._in_engine:
+                return call(*arguments, **keywords)
+            self._in_engine = True
+            began = time.thread_time()
+            try:
+                return call(*arguments, **keywords)
+            finally:
+                self._engine_seconds += time.thread_time() - began
+                self._in_engine = False
+
+        return timed
+
+
+def warm_turns(server: Any, agent: Agent, tokens: int) -> list[float]:
+    """CPU seconds for each turn of some tasks, in a conversation that starts at this size."""
+    clock = ServerClock(server.engine)
+    agent.make_up_history(tokens)
+    seconds = []
+    with httpx.Client(base_url=server.url, timeout=600) as client:
+        for _ in range(1 + _TASKS):
+            for reply in agent.task(_ROUNDS_PER_TASK):
+                server.say(reply)
+                body = json.dumps(agent.body())
+                began = clock.read_when_idle()
+                response = client.post(agent.path, content=body).raise_for_status().json()
+                seconds.append(clock.read_when_idle() - began)
+                agent.take(response)
+                assert len(seconds) == 1 or response["twinkv"]["cached"] >= tokens, response
+    return seconds[1 + _ROUNDS_PER_TASK :]
+
+
+def measure(api: str, history: str, tokens: int) -> float:
+    """Prints and returns the mean CPU seconds of a warm turn, on a new server."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TWINKV_CACHE_DIR"] = str(Path(folder, "cache"))
+        model = FAMILIES["qwen3_5_think"].model(Path(folder))
+        flags = ("--history", history, "--ctx", _CONTEXT, "--disk-cache", "20GiB")
+        with scripted(*flags, model=model) as server:
+            agent = AGENTS[api]()
+            seconds = warm_turns(server, agent, tokens)
+    mean = statistics.mean(seconds)
+    print(
+        f"{api}, --history {history}, {tokens:,} tokens in {agent.rounds} rounds:"
+        f" mean {1000 * mean:.0f} ms, worst {1000 * max(seconds):.0f} ms",
+        flush=True,
+    )
+    return mean
 
 
 def main() -> None:
     met = True
-    for name, history in [("smollm2", "live"), ("smollm2", "exact"), ("qwen3_5_nothink", "live")]:
-        with tempfile.TemporaryDirectory() as folder:
-            model = stand_in_model(Path(folder), name)
-            with scripted("--history", history, model=model) as server:
-                times, size, count = warm_turns(server, drop_reminders=history == "live")
-                median, copied = statistics.median(times), server.engine.copied_tokens
-                print(
-                    f"{name} template, --history {history}: {size} tokens in {count} messages,"
-                    f" median {median:.1f} ms, worst {max(times):.1f} ms, {copied} KV tokens copied"
-                )
-                met &= median < _TARGET_MS and not copied
+    for api, history in product(AGENTS, ("live", "exact")):
+        short = measure(api, history, _SHORT)
+        long = measure(api, history, _LONG)
+        met &= long < _TARGET_SECONDS and long < _MOST_GROWTH * short
     sys.exit(0 if met else "a target was missed")
 
 

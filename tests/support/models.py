@@ -48,7 +48,7 @@ def stand_in_model(folder, template, special=("<|im_end|>",), markup=()):
     tokenizer.save(str(folder / "tokenizer.json"))
     config = json.loads((HYBRID / "config.json").read_text())
     config["text_config"] |= {
-        "max_position_embeddings": 2**18,
+        "max_position_embeddings": 2**19,
         "vocab_size": 49_200,
         "eos_token_id": None,
     }
