@@ -24,6 +24,8 @@ class SpanScanner:
 
     def split(self, text: str) -> Split:
         """Separate a text from its spans, in linear time."""
+        if not self._tag_pattern.search(text):  # as for most of a long history
+            return Split(visible=text.strip(), spans=())
         spans = []
         pieces = []
         position = 0

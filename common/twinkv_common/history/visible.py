@@ -14,6 +14,11 @@ from typing import Any
 from .conversation import Conversation, Message, ToolCall
 from .spans import SpanScanner, Split
 
+# For each tool's name, the canonical JSON of each parameter's default, where it has one.
+_Defaults = dict[str, dict[str, str]]
+
+_canonical_json = json.JSONEncoder(sort_keys=True).encode
+
 
 @dataclass(frozen=True)
 class Link:
@@ -35,11 +40,12 @@ def chain(conversation: Conversation, scanner: SpanScanner) -> list[Link]:
     owner_key = _digest(conversation.tenant, conversation.id)
     setup = _canonical_json([list(conversation.tools), conversation.template_options])
     links = [Link(owner_key), Link(_digest(owner_key.hex(), setup))]
+    defaults = _parameter_defaults(conversation.tools)
     call_ids: list[str] = []  # of the latest reply
     for index, message in enumerate(conversation.messages):
         previous = links[-1]
         if message.role == "assistant":
-            links.append(reply_link(previous, message, index, conversation.tools))
+            links.append(_reply_link(previous, message, index, defaults))
             call_ids = [call.id for call in message.calls]
             continue
         split = scanner.split(message.text)
@@ -68,10 +74,14 @@ def reply_link(
     previous: Link, reply: Message, index: int, tools: Sequence[Mapping[str, Any]]
 ) -> Link:
     """The link of an assistant message."""
+    return _reply_link(previous, reply, index, _parameter_defaults(tools))
+
+
+def _reply_link(previous: Link, reply: Message, index: int, defaults: _Defaults) -> Link:
     visible = [reply.role, reply.text.strip()]
     echoes = {reply.signature}
     for call in reply.calls:
-        visible += [call.name, _canonical_arguments(call, tools)]
+        visible += [call.name, _canonical_arguments(call, defaults.get(call.name, {}))]
         echoes.add(call.id)
     echoes.discard("")
     reasoning = reply.reasoning.strip()
@@ -115,33 +125,36 @@ def _span_digests(message: Message, split: Split) -> tuple[bytes, ...]:
     return tuple(_digest(role, span) for span in split.spans)
 
 
-def _canonical_arguments(call: ToolCall, tools: Sequence[Mapping[str, Any]]) -> str:
+def _canonical_arguments(call: ToolCall, defaults: dict[str, str]) -> str:
     """One spelling of a call's arguments, without the defaults that some clients fill in."""
     try:
         arguments = json.loads(call.arguments or "{}")
         if isinstance(arguments, dict):
-            schemas = _parameter_schemas(call.name, tools)
-            arguments = {
-                name: value
-                for name, value in arguments.items()
-                if not _is_default(value, _get_nested(schemas, name))
-            }
+            for name, default in defaults.items():
+                # The comparison is of JSON, because in Python 0 equals False.
+                if name in arguments and _canonical_json(arguments[name]) == default:
+                    del arguments[name]
         return _canonical_json(arguments)
     except (ValueError, RecursionError):
         return call.arguments
 
 
-def _parameter_schemas(tool_name: str, tools: Sequence[Mapping[str, Any]]) -> Any:
+def _parameter_defaults(tools: Sequence[Mapping[str, Any]]) -> _Defaults:
+    """Of two tools with one name, the first counts."""
+    defaults: _Defaults = {}
     for tool in tools:
-        if _get_nested(tool, "function", "name") == tool_name:
-            return _get_nested(tool, "function", "parameters", "properties")
-    return None
-
-
-def _is_default(value: object, schema: Any) -> bool:
-    default = _get_nested(schema, "default")
-    # The comparison is of JSON, because in Python 0 equals False.
-    return default is not None and _canonical_json(default) == _canonical_json(value)
+        tool_name = _get_nested(tool, "function", "name")
+        if not isinstance(tool_name, str) or tool_name in defaults:
+            continue
+        defaults[tool_name] = {}
+        schemas = _get_nested(tool, "function", "parameters", "properties")
+        if not isinstance(schemas, Mapping):
+            continue
+        for name, schema in schemas.items():
+            default = _get_nested(schema, "default")
+            if default is not None:
+                defaults[tool_name][name] = _canonical_json(default)
+    return defaults
 
 
 def _get_nested(value: Any, *keys: str) -> Any:
@@ -151,10 +164,6 @@ def _get_nested(value: Any, *keys: str) -> Any:
             return None
         value = value.get(key)
     return value
-
-
-def _canonical_json(value: object) -> str:
-    return json.dumps(value, sort_keys=True)
 
 
 def _digest(*parts: str) -> bytes:
