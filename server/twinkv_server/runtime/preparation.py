@@ -15,6 +15,7 @@ from ..limits import check_counts, check_length
 from ..replies.dialects import Hermes
 from ..replies.grammar import Constraint
 from ..replies.parser import Syntax
+from ..templates.renderer import RequestRenderer
 from ..templates.repair import pair_results
 from .model import Model
 from .titles import title_of
@@ -78,7 +79,8 @@ def _prepare_chat(
         template_options=options,
         tenant=request.tenant,
     )
-    plan = planner.plan_chat(conversation, model.template, request.max_tokens, request.may_cut)
+    renderer = RequestRenderer(model.template)
+    plan = planner.plan_chat(conversation, renderer, request.max_tokens, request.may_cut)
     assert plan.chat
 
     # Some templates open or close a thought themselves, at the end of the prompt.

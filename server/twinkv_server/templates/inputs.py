@@ -1,28 +1,22 @@
 """Messages and tools as the plain data that a chat template takes, with control strings escaped."""
 
 import json
-import threading
 from collections.abc import Mapping
 from hashlib import blake2b
-from typing import Any, NamedTuple
-
-import cachetools
+from typing import Any
 
 from twinkv_common.errors import RequestError
 from twinkv_common.history.conversation import Message, ToolCall
 
 from ..json_input import repaired
+from ..recent_cache import RecentCache
 from ..tokenizing.tokenizer import Tokenizer
 
 # A message, a tool or a set of options, in the form that transformers gives a template.
 JsonObject = dict[str, Any]
 
-_CACHED_CHARACTERS = 4_000_000
-
-
-class _Entry(NamedTuple):
-    converted: JsonObject
-    characters: int
+_CACHED_BYTES = 64 << 20
+_ENTRY_BYTES = 1024  # besides its text
 
 
 class MessageConverter:
@@ -34,22 +28,15 @@ class MessageConverter:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._lock = threading.Lock()
-        self._cache = cachetools.LRUCache[Message, _Entry](
-            _CACHED_CHARACTERS, getsizeof=lambda entry: entry.characters
-        )
+        self._cache = RecentCache[Message, JsonObject](_CACHED_BYTES)
 
     def convert(self, message: Message) -> JsonObject:
-        with self._lock:
-            entry = self._cache.get(message)
-        if entry:
-            return entry.converted
-        # The key keeps every field of the message alive, so all of them count.
-        entry = _Entry(_template_message(message, self._tokenizer), characters=len(repr(message)))
-        if entry.characters <= _CACHED_CHARACTERS:
-            with self._lock:
-                self._cache[message] = entry
-        return entry.converted
+        converted = self._cache.get(message)
+        if converted is None:
+            converted = _template_message(message, self._tokenizer)
+            # The key keeps every field of the message alive, so all of them count.
+            self._cache.put(message, converted, _ENTRY_BYTES + len(repr(message)))
+        return converted
 
 
 def _template_message(message: Message, tokenizer: Tokenizer) -> JsonObject:

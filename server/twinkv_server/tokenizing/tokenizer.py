@@ -6,15 +6,15 @@ control string and the text up to the next. No token crosses segments, so each i
 
 import re
 import secrets
-import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-import cachetools
-
+from ..recent_cache import RecentCache
 from .vocabularies import Vocabulary
 
-_CACHED_TOKENS = 2_000_000
-_CACHE_ENTRY_OVERHEAD = 32  # in tokens
+_CACHED_BYTES = 64 << 20
+_ENTRY_BYTES = 256  # besides its text and its tokens
+_TOKEN_BYTES = 8
+_SLICE_CHARACTERS = 1 << 16
 
 # `escape` puts this inside a control string so that `encode` does not recognise it, and `encode`
 # takes it out again. It is random so that no client can write it, and it has only letters and
@@ -41,9 +41,9 @@ class Tokenizer:
         # Whether the vocabulary puts a space before a text, as SentencePiece does.
         self.adds_space = self._decode(vocabulary.encode("", "a")) == b" a"
         # An agent resends its history with every request, so encoded segments are cached.
-        cache = cachetools.LRUCache[object, list[int]](_CACHED_TOKENS, getsizeof=_cache_cost)
-        cached = cachetools.cached(cache, lock=threading.Lock())
-        self._encode_segment_cached = cached(self._encode_segment)
+        self._cache = RecentCache[tuple[str, str], tuple[int, ...]](_CACHED_BYTES)
+        # Cached segments share these objects, so a token takes 8 bytes there instead of 40.
+        self._ids = list(range(len(vocabulary.pieces)))
 
     def escape(self, text: str, keep_markup: bool = False) -> str:
         """Make `encode` treat the control strings in this text as ordinary text.
@@ -60,13 +60,25 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Encode a prompt, in which each control string that is not escaped becomes its token."""
-        parts = self.split(text)
-        controls = ["", *parts[1::2]]
-        texts = parts[::2]
         tokens: list[int] = []
-        for control, following in zip(controls, texts, strict=True):
+        for control, following in self._segments(text):
             tokens += self._encode_segment_cached(control, following)
         return tokens
+
+    def estimate_if_oversized(self, text: str, ctx: int) -> int | None:
+        """A prompt's likely tokens if they are over twice `ctx`, having encoded only its start."""
+        if len(text) < _SLICE_CHARACTERS:
+            return None  # It is cheap to encode in full.
+        tokens = 0
+        characters = 0
+        for control, piece in self._slices(text):
+            tokens += len(self._encode_segment_cached(control, piece))
+            characters += len(control) + len(piece)
+            if tokens > ctx:
+                estimate = tokens * len(text) // characters
+                if estimate > 2 * ctx:
+                    return estimate
+        return None
 
     def count(self, text: str) -> int:
         """Count the tokens of plain text, without adding it to the cache."""
@@ -85,6 +97,26 @@ class Tokenizer:
         if token >= len(pieces):  # A model may have more logits than its tokenizer has pieces.
             return b""
         return pieces[token]
+
+    def _segments(self, text: str) -> Iterator[tuple[str, str]]:
+        """Each control string with its text. The first has no control string."""
+        parts = self.split(text)
+        return zip(["", *parts[1::2]], parts[::2], strict=True)
+
+    def _slices(self, text: str) -> Iterator[tuple[str, str]]:
+        """The segments, with the long ones in parts, whose tokens may differ where they join."""
+        for control, following in self._segments(text):
+            yield control, following[:_SLICE_CHARACTERS]
+            for start in range(_SLICE_CHARACTERS, len(following), _SLICE_CHARACTERS):
+                yield "", following[start : start + _SLICE_CHARACTERS]
+
+    def _encode_segment_cached(self, control: str, text: str) -> tuple[int, ...]:
+        segment = (control, text)
+        tokens = self._cache.get(segment)
+        if tokens is None:
+            tokens = tuple(map(self._ids.__getitem__, self._encode_segment(control, text)))
+            self._cache.put(segment, tokens, _ENTRY_BYTES + len(text) + _TOKEN_BYTES * len(tokens))
+        return tokens
 
     def _encode_segment(self, control: str, text: str) -> list[int]:
         tokens = self.vocabulary.encode(control, text.replace(_ESCAPE, ""))
@@ -109,10 +141,6 @@ class Tokenizer:
 
     def _decode(self, tokens: Iterable[int]) -> bytes:
         return b"".join(map(self.piece, tokens))
-
-
-def _cache_cost(tokens: list[int]) -> int:
-    return len(tokens) + _CACHE_ENTRY_OVERHEAD
 
 
 def _escaped(match: re.Match[str]) -> str:

@@ -9,6 +9,7 @@ from tests.support.models import real_template
 from twinkv_common.errors import StartupError
 from twinkv_common.history.conversation import Conversation, Message, ToolCall
 from twinkv_server.templates import inputs
+from twinkv_server.templates.renderer import RequestRenderer
 from twinkv_server.templates.template import ChatTemplate
 
 NAMES = [
@@ -39,7 +40,7 @@ def source(request):
 
 def rendered(model, source, *messages, after=None, tools=()):
     template = ChatTemplate(source, model.tokenizer, SPECIAL)
-    tokens = template.render(Conversation(messages, tools), after)
+    tokens = RequestRenderer(template).render(Conversation(messages, tools), after)
     return b"".join(map(model.tokenizer.piece, tokens)).decode()
 
 
@@ -95,12 +96,12 @@ def test_a_resent_history_is_converted_once_and_renders_the_same(smollm2, source
     template = ChatTemplate(source, smollm2.tokenizer, SPECIAL)
     escape = Mock(wraps=smollm2.tokenizer.escape)
     monkeypatch.setattr(smollm2.tokenizer, "escape", escape)
-    assert template.render(conversation()) == template.render(conversation())
+    assert template.text(conversation()) == template.text(conversation())
     assert [call.args[0] for call in escape.call_args_list].count("Reading.") == 1
 
 
 def test_a_message_too_long_to_cache_still_renders(smollm2, monkeypatch):
-    monkeypatch.setattr(inputs, "_CACHED_CHARACTERS", 500)
+    monkeypatch.setattr(inputs, "_CACHED_BYTES", 500)
     text = "word " * 200
     assert rendered(smollm2, "{{ messages[0].content }}", Message("user", text)) == text
 

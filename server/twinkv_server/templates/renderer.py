@@ -1,0 +1,140 @@
+"""The planner's `Renderer`: a prompt's tokens, and the places of its messages among them.
+
+A template's time grows with the number of messages, and is the largest part of a warm turn. So a
+request's history is rendered once, and the other questions are put to short conversations.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import takewhile
+from typing import NamedTuple
+
+from twinkv_common.errors import RequestError
+from twinkv_common.history.conversation import Conversation, Message
+from twinkv_common.tokens import common_prefix
+
+from .template import PLACEHOLDER, ChatTemplate
+
+_QUESTION = Message("user", "Why?")
+_ANSWER = Message("assistant", "Because.")
+
+
+class _Rendering(NamedTuple):
+    conversation: Conversation
+    text: str
+
+
+class RequestRenderer:
+    """Renders one request. The thread pool uses it, one call at a time.
+
+    With `after`, a rendering starts where the text of the assistant message at that index ends.
+    """
+
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self._tokenizer = template.tokenizer
+        self._latest: _Rendering | None = None
+
+    def render(self, conversation: Conversation, after: int | None = None) -> list[int] | None:
+        """The prompt's tokens. None if the template gives the message at `after` no place."""
+        text: str | None = self._whole(conversation)
+        if after is not None:
+            text = self._tail(conversation, after)
+        if text is None:
+            return None
+        return self._tokenizer.encode(text + self._prefill(conversation))
+
+    def render_before(self, conversation: Conversation, index: int, after: int | None) -> list[int]:
+        """The prompt's likely tokens up to the text of one message. Empty if that has no place."""
+        if after is None:
+            return self._tokenizer.encode(self._text_before(conversation, index))
+        # The reply and the message both have the placeholder, so what lies between them is wanted.
+        messages = _with_placeholder(conversation.messages, index)
+        parts = self._split(conversation, _abridged(messages, after))
+        if len(parts) < 3:
+            return []
+        return self._tokenizer.encode(parts[1])
+
+    def unstable_tail(self, conversation: Conversation) -> int:
+        """How many of the prompt's last tokens the template leaves out of the next turn."""
+
+        def encode(*messages: Message) -> list[int]:
+            text = self._template.text(replace(conversation, messages=messages, tools=()))
+            return self._tokenizer.encode(text)
+
+        this_turn = encode(_QUESTION)
+        next_turn = encode(_QUESTION, _ANSWER, _QUESTION)
+        return len(this_turn) - common_prefix(this_turn, next_turn)
+
+    def estimate_if_oversized(self, conversation: Conversation, ctx: int) -> int | None:
+        """The prompt's likely tokens if they are over twice `ctx`, from its start alone."""
+        text = self._whole(conversation) + self._prefill(conversation)
+        return self._tokenizer.estimate_if_oversized(text, ctx)
+
+    def _whole(self, conversation: Conversation) -> str:
+        if not self._latest or self._latest.conversation != conversation:
+            self._latest = _Rendering(conversation, self._template.text(conversation))
+        return self._latest.text
+
+    def _prefill(self, conversation: Conversation) -> str:
+        return self._tokenizer.escape(conversation.prefill, keep_markup=True)
+
+    def _tail(self, conversation: Conversation, after: int) -> str | None:
+        messages = conversation.messages
+        parts = self._split(conversation, _abridged(messages, after))
+        # A template may let old messages change how it writes new ones, such as by numbering them.
+        if len(parts) != 2 or not self._whole(conversation).endswith(parts[1]):
+            parts = self._split(conversation, [*messages[:after], *_from_reply(messages, after)])
+        if len(parts) != 2:
+            return None
+        return parts[1]
+
+    def _text_before(self, conversation: Conversation, index: int) -> str:
+        if self._latest and self._latest.conversation == conversation:
+            content = self._template.escape(conversation.messages[index])
+            before = _before_only_occurrence(self._latest.text, content)
+            if before is not None:
+                return before
+        messages = _with_placeholder(conversation.messages, index)
+        # Later messages change how a template writes replies, and seldom anything before them.
+        if all(message.role != "assistant" for message in messages[: index + 1]):
+            messages = messages[: index + 1]
+        parts = self._split(conversation, messages)
+        if len(parts) < 2:
+            return ""
+        return parts[0]
+
+    def _split(self, conversation: Conversation, messages: Sequence[Message]) -> list[str]:
+        """The rendering of these messages, split at the placeholders. Empty if it is refused."""
+        try:
+            text = self._template.text(replace(conversation, messages=tuple(messages)))
+        except RequestError:
+            return []
+        return text.split(PLACEHOLDER)
+
+
+def _with_placeholder(messages: Sequence[Message], index: int) -> list[Message]:
+    marked = list(messages)
+    marked[index] = replace(messages[index], text=PLACEHOLDER)
+    return marked
+
+
+def _from_reply(messages: Sequence[Message], after: int) -> list[Message]:
+    """A placeholder for the reply at `after`, and the messages that follow it."""
+    return [Message("assistant", PLACEHOLDER), *messages[after + 1 :]]
+
+
+def _abridged(messages: Sequence[Message], after: int) -> list[Message]:
+    """As `_from_reply`, behind the system prompt and one question in place of the history."""
+    system = takewhile(lambda message: message.role == "system", messages)
+    return [*system, _QUESTION, *_from_reply(messages, after)]
+
+
+def _before_only_occurrence(text: str, content: str) -> str | None:
+    """The text before a message's content, which a template may have stripped."""
+    stripped = content.strip()
+    before, found, rest = text.partition(stripped or PLACEHOLDER)
+    if not found or stripped in rest:
+        return None
+    leading_space = content.removesuffix(content.lstrip())
+    return before.removesuffix(leading_space)
