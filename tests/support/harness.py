@@ -47,6 +47,10 @@ class ToyTemplate:
     def unstable_tail(self, conversation):
         return 0
 
+    def estimate_if_oversized(self, conversation, ctx):
+        tokens = len(self.render(conversation))
+        return tokens if tokens > 2 * ctx else None
+
     def _turns(self, messages, after):
         tokens = [] if after is None else [CLOSE]
         for message in messages[0 if after is None else after + 1 :]:

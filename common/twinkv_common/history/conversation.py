@@ -1,5 +1,6 @@
 """The conversation that every wire API translates a request to."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -30,6 +31,14 @@ class Message:
     # What errors and reports call this message, where that is not `messages[n]`.
     origin: str = field(default="", compare=False)
 
+    @property
+    def nbytes(self) -> int:
+        """The size in UTF-8 of all in it that a template may render."""
+        nbytes = _nbytes(self.text) + _nbytes(self.reasoning)
+        for call in self.calls:
+            nbytes += _nbytes(call.name) + _nbytes(call.arguments)
+        return nbytes
+
 
 @dataclass(frozen=True)
 class Conversation:
@@ -41,3 +50,15 @@ class Conversation:
     tenant: str = ""
     id: str = ""  # the client's own name for the conversation, where it sends one
     prefill: str = ""  # the reply's first words, if the client gives them
+
+    @property
+    def nbytes(self) -> int:
+        """The size in UTF-8 of all in it that a template may render."""
+        setup = json.dumps([self.tools, self.template_options], ensure_ascii=False)
+        return _nbytes(setup + self.prefill) + sum(message.nbytes for message in self.messages)
+
+
+def _nbytes(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return len(text.encode())

@@ -1,30 +1,15 @@
 """What the planner decides for one request."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from ..cache.prompt import Prompt
 from .conversation import Conversation
 from .ledger import Record
+from .renderer import Renderer
 from .report import Reason
 from .shift import Cut, Cutter, ShiftMode
 from .visible import Link
-
-
-class Renderer(Protocol):
-    """A chat template and its tokenizer.
-
-    With `after`, a rendering starts where the text of that assistant message ends.
-    """
-
-    def render(self, conversation: Conversation, after: int | None = None) -> list[int] | None:
-        """The prompt. None if the template gives `after` no place."""
-
-    def render_before(self, conversation: Conversation, index: int, after: int | None) -> list[int]:
-        """The prompt's likely tokens up to the text of one message."""
-
-    def unstable_tail(self, conversation: Conversation) -> int:
-        """How many of the prompt's last tokens the template leaves out of the next turn."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,9 @@ from .conversation import Conversation, Message
 from .expectation import next_request
 from .ledger import Carryover, Ledger, Lookup, RecordStore, message_name
 from .marks import WORTH_A_CHECKPOINT, place_marks
-from .plan import Chat, ExpectedState, Plan, Renderer
+from .measure import Measure
+from .plan import Chat, ExpectedState, Plan
+from .renderer import Renderer
 from .report import Cause, Reason
 from .shift import Cut, Cutter, ShiftMode, surviving_ranges
 from .spans import DEFAULT_TAGS, SpanScanner
@@ -48,10 +50,6 @@ class Planner:
         self._shift = shift
         self._slides = count()
 
-    @property
-    def shifts(self) -> bool:
-        return self._shift != "off"
-
     def plan_text(self, tokens: list[int], tenant: str = "") -> Plan:
         """A bare prompt, which only the prefix tree can help, and which has no turns to cut."""
         self._check_length(tokens)
@@ -72,11 +70,17 @@ class Planner:
             found = Lookup(reason="its context had been cut, and this request allows no cut")
         plan = self._empty_plan(chat, found)
         after = None
-        if found.record and found.reply:
+        least_cut = plan.cut
+        if chat.shift != "off":
+            least_cut = chat.cutter.drop_oversize(plan.cut)
+        is_oversized = least_cut != plan.cut
+        if is_oversized:
+            plan = replace(plan, cut=least_cut, next_cut=None)
+        elif found.record and found.reply:
             after = self._continue(plan, chat, found, max_tokens)
         else:
             plan.prompt = self._render(chat, plan.cut, plan.prompt.space)
-        if len(plan.prompt.tokens) >= self._ctx and chat.shift != "off":
+        if chat.shift != "off" and (is_oversized or len(plan.prompt.tokens) >= self._ctx):
             old_context = found.record.tokens() if found.record else []
             plan = self._cut(plan, chat, reply=[], old_context=old_context)
             after = None
@@ -125,15 +129,16 @@ class Planner:
         return Prompt(tokens, lasting=False, space=plan.prompt.space)
 
     def _chat(self, conversation: Conversation, renderer: Renderer, may_cut: bool) -> Chat:
-        def size(kept: Conversation) -> int:
-            return len(renderer.render(kept) or ())
-
-        links = chain(conversation, self.scanner)
         shift = self._shift
         if may_cut and shift == "off":
             shift = "rebuild"
-        cutter = Cutter(conversation, links, size, self._ctx)
-        return Chat(conversation, links, renderer, cutter, shift)
+        measure = Measure(renderer, self._ctx)
+        if shift == "off":
+            estimate = measure.estimate_if_oversized(conversation)
+            if estimate:
+                raise ContextOverflowError(estimate, self._ctx)
+        links = chain(conversation, self.scanner)
+        return Chat(conversation, links, renderer, Cutter(conversation, links, measure), shift)
 
     def _check_length(self, tokens: list[int]) -> None:
         if not tokens:
@@ -213,8 +218,9 @@ class Planner:
 
     def _stateless_cut(self, chat: Chat, reply_length: int) -> Cut:
         """The cut that the request alone decides, for when no record may."""
-        excess = chat.cutter.size(frozenset()) + reply_length - self._ctx + 1
-        return chat.cutter.deepen(frozenset(), excess)
+        cut = chat.cutter.drop_oversize(frozenset())
+        excess = chat.cutter.size(cut) + reply_length - self._ctx + 1
+        return chat.cutter.deepen(cut, excess)
 
     def _cut(self, plan: Plan, chat: Chat, reply: list[int], old_context: list[int]) -> Plan:
         """Shift a plan that has filled the context. The KV of `old_context` may be cached."""

@@ -1,15 +1,18 @@
 """Context shift: which messages a cut drops, and which KV survives a slide."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice, takewhile
 from typing import Literal
 
+from ..errors import ContextOverflowError
 from ..model.sizing import round_up
 from ..tokens import common_prefix, searchable
 from .conversation import Conversation, Message, Role
+from .measure import Measure
 from .visible import Link
 
 ShiftMode = Literal["off", "rebuild", "slide"]
@@ -17,25 +20,23 @@ ShiftMode = Literal["off", "rebuild", "slide"]
 Cut = frozenset[int]
 
 _MIN_RUN = 8  # tokens that must agree for old KV to be taken up again after a gap
+# An oversized history is dropped unread in stretches of this many bytes. Each new stretch
+# moves a cut that the request alone decides, so a stretch is several contexts long.
+_STRETCH_BYTES_PER_TOKEN = 8
+_LEAST_STRETCH_BYTES = 1 << 20
 
 
 class Cutter:
     """Chooses the messages to drop from one request's conversation.
 
-    `count_tokens` renders a conversation, so a cutter belongs on the thread pool.
+    Measuring renders a conversation, so a cutter belongs on the thread pool.
     """
 
-    def __init__(
-        self,
-        conversation: Conversation,
-        links: Sequence[Link],
-        count_tokens: Callable[[Conversation], int],
-        ctx: int,
-    ) -> None:
+    def __init__(self, conversation: Conversation, links: Sequence[Link], measure: Measure) -> None:
         self._conversation = conversation
         self._links = links
-        self._count_tokens = count_tokens
-        self._ctx = ctx
+        self._measure = measure
+        self._ctx = measure.ctx
         self._sizes: dict[Cut, int] = {}
 
     @cached_property
@@ -43,7 +44,7 @@ class Cutter:
         """Cuts come in steps of half the tokens that the system prompt and the tools leave free."""
         system = takewhile(lambda message: message.role == "system", self._conversation.messages)
         shortest = replace(self._conversation, messages=(*system, Message("user", ".")), prefill="")
-        free = self._ctx - self._count_tokens(shortest)
+        free = self._ctx - self._measure.count(shortest)
         return max(free // 2, 1)
 
     @property
@@ -53,15 +54,7 @@ class Cutter:
 
     def kept(self, cut: Cut) -> list[int]:
         """The indices of the messages that a cut leaves."""
-        place_of = {link.index: place for place, link in enumerate(self._links)}
-        kept = []
-        place = 0
-        for index in range(len(self._conversation.messages)):
-            # A span-only message has no link of its own, and goes with the message before it.
-            place = place_of.get(index, place)
-            if place not in cut:
-                kept.append(index)
-        return kept
+        return [index for index, place in enumerate(self._places) if place not in cut]
 
     def apply(self, cut: Cut) -> Conversation:
         """The conversation that a cut leaves."""
@@ -73,7 +66,7 @@ class Cutter:
     def size(self, cut: Cut) -> int:
         """The number of tokens that a cut leaves."""
         if cut not in self._sizes:
-            self._sizes[cut] = self._count_tokens(self.apply(cut))
+            self._sizes[cut] = self._measure.count(self.apply(cut))
         return self._sizes[cut]
 
     def deepen(self, cut: Cut, excess: int) -> Cut:
@@ -83,7 +76,7 @@ class Cutter:
         """
         if excess <= 0:
             return cut
-        groups = [group for group in self._droppable_groups() if not cut.issuperset(group)]
+        groups = self._droppable_groups(cut)
         target = self.size(cut) - round_up(excess, self.step)
 
         def is_enough(count: int) -> bool:
@@ -92,8 +85,52 @@ class Cutter:
         fewest = bisect_left(range(len(groups)), True, key=is_enough)
         return cut.union(*groups[:fewest])
 
-    def _droppable_groups(self) -> list[list[int]]:
-        """The places that may go, in groups that go together, oldest first.
+    def drop_oversize(self, cut: Cut) -> Cut:
+        """Extend a cut over the old messages that are far from fitting, without tokenising them.
+
+        What it leaves is cheap to count. Raises `ContextOverflowError` if no cut can fit.
+        """
+        if not self._measure.is_large(self.apply(cut)):
+            return cut
+        groups = self._droppable_groups(cut)
+        deepest = cut.union(*groups)
+        least = self._measure.estimate_if_oversized(self.apply(deepest)) or self.size(deepest)
+        if least >= self._ctx:
+            raise ContextOverflowError(least, self._ctx)
+        for last in reversed(self._stretch_ends(groups)):
+            if self._measure.estimate_if_oversized(self.apply(cut.union(*groups[:last]))):
+                return cut.union(*groups[: last + 1])
+        return cut
+
+    def _stretch_ends(self, groups: list[list[int]]) -> list[int]:
+        """The index of each stretch's last group. They stay put as a conversation grows."""
+        stretch = max(_STRETCH_BYTES_PER_TOKEN * self._ctx, _LEAST_STRETCH_BYTES)
+        bytes_at: Counter[int] = Counter()
+        for place, message in zip(self._places, self._conversation.messages, strict=True):
+            bytes_at[place] += message.nbytes
+        ends = []
+        nbytes = 0
+        for index, group in enumerate(groups):
+            nbytes += sum(bytes_at[place] for place in group)
+            if nbytes >= stretch:
+                ends.append(index)
+                nbytes = 0
+        return ends
+
+    @cached_property
+    def _places(self) -> list[int]:
+        """The place of each message."""
+        place_of = {link.index: place for place, link in enumerate(self._links)}
+        places = []
+        place = 0
+        for index in range(len(self._conversation.messages)):
+            # A span-only message has no link of its own, and goes with the message before it.
+            place = place_of.get(index, place)
+            places.append(place)
+        return places
+
+    def _droppable_groups(self, cut: Cut) -> list[list[int]]:
+        """The places that may go beyond a cut, in groups that go together, oldest first.
 
         The *task* is the last user message. The groups are the turns before it, and then its rounds
         of a reply and its results, except the last round.
@@ -111,7 +148,7 @@ class Cutter:
                 rounds.append([place])
             elif rounds:
                 rounds[-1].append(place)
-        return turns + rounds[:-1]
+        return [group for group in turns + rounds[:-1] if not cut.issuperset(group)]
 
     def _roles(self) -> dict[int, Role]:
         """The role at each place after the system prompt. Only a turn's start counts as "user"."""

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from twinkv_common.errors import RequestError
+from twinkv_common.errors import ContextOverflowError, RequestError
 from twinkv_common.history.conversation import Conversation
 from twinkv_common.history.plan import Plan
 from twinkv_common.history.planner import Planner
 from twinkv_common.history.visible import conversation_key
 
 from ..events import CallPolicy, GenerationRequest
-from ..limits import check_counts, check_length
+from ..limits import check_counts
 from ..replies.dialects import Hermes
 from ..replies.grammar import Constraint
 from ..replies.parser import Syntax
@@ -48,14 +48,14 @@ def prepare(
         _check_ids(prompt, model, "prompt")
         return PreparedRequest(planner.plan_text(prompt, request.tenant))
     if isinstance(prompt, str):
-        check_length(prompt, model.tokenizer.count, planner.limits.ctx)
+        estimate = model.tokenizer.estimate_if_oversized(prompt, planner.limits.ctx)
+        if estimate:
+            raise ContextOverflowError(estimate, planner.limits.ctx)
         tokens = model.tokenizer.encode(prompt)
         prefix = model.tokenizer.vocabulary.prefix
         if tokens[:1] != prefix:
             tokens = prefix + tokens
         return PreparedRequest(planner.plan_text(tokens, request.tenant))
-    if not request.may_cut and not planner.shifts:
-        check_length(prompt, model.tokenizer.count, planner.limits.ctx)
     check_counts(prompt)
     return _prepare_chat(request, prompt, model, planner, default_thinking)
 
