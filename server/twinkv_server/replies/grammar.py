@@ -1,7 +1,7 @@
 """Structured output: the token masks with which llguidance keeps a reply to its grammar."""
 
-from collections.abc import Sequence, Set
-from functools import cached_property
+from collections.abc import Callable, Sequence, Set
+from functools import cached_property, partial
 
 import llguidance
 
@@ -12,6 +12,13 @@ from ..tokenizing.tokenizer import Tokenizer
 from .lark import error_summary
 from .parser import Syntax
 from .reply_grammar import ReplyGrammar
+
+# llguidance checks these only as it reaches a part of the grammar, and its defaults would fail a
+# reply midway at 500 optional properties. These allow a mask a second or so.
+_STEP_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=1_000_000, step_max_items=20_000_000, step_lexer_fuel=10_000_000
+)
+_REPLAY_TOKENS = 256
 
 
 class ConstraintError(Exception):
@@ -25,9 +32,17 @@ class Constraint:
     before it restores it.
     """
 
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._matcher = matcher
-        self.mask = matcher.compute_bitmask()
+    def __init__(self, new_matcher: Callable[[], llguidance.LLMatcher]) -> None:
+        self._new_matcher = new_matcher
+        self._matcher = new_matcher()
+        self._tokens: list[int] = []  # that the matcher has consumed
+        self.mask = self._matcher.compute_bitmask()
+
+    @property
+    def error(self) -> str | None:
+        if not self._matcher.is_error():
+            return None
+        return error_summary(self._matcher.get_error())
 
     def masks(self, draft: Sequence[int]) -> list[bytes]:
         """The next token's mask, then one after each draft token for as long as those are valid."""
@@ -36,19 +51,31 @@ class Constraint:
             return masks
         valid = self._matcher.validate_tokens(list(draft))
         for token in draft[:valid]:
-            self._matcher.consume_token(token)
-            masks.append(self._matcher.compute_bitmask())
+            masks.append(self._mask_after(token))
         if valid:
             self._matcher.rollback(valid)
+            del self._tokens[-valid:]
         return masks
 
     def advance(self, token: int) -> None:
         """Move past a sampled token, or raise `ConstraintError`."""
+        self.mask = self._mask_after(token)
+        if self.error:
+            raise ConstraintError(f"the reply left its grammar: {self.error}")
+
+    def _mask_after(self, token: int) -> bytes:
+        self._tokens.append(token)
         self._matcher.consume_token(token)
-        self.mask = self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            cause = error_summary(self._matcher.get_error())
-            raise ConstraintError(f"the reply left its grammar: {cause}")
+        mask = self._matcher.compute_bitmask()
+        if not self._matcher.is_error():
+            return mask
+        # A matcher keeps the lexer states that its masks explored, and a long string with a
+        # `maxLength` uses up all that it may have. A new one needs only those of the reply itself.
+        self._matcher = self._new_matcher()
+        for start in range(0, len(self._tokens), _REPLAY_TOKENS):
+            self._matcher.consume_tokens(self._tokens[start : start + _REPLAY_TOKENS])
+            mask = self._matcher.compute_bitmask()  # which also renews the lexer's fuel
+        return mask
 
 
 class Grammars:
@@ -67,15 +94,17 @@ class Grammars:
         if not (request.format or request.calls.required or has_strict_tool):
             return None
         source = ReplyGrammar(self._tokenizer, request, syntax).source(may_think)
-        matcher = llguidance.LLMatcher(self._llguidance_tokenizer, source, log_level=0)
+        tokenizer = self._llguidance_tokenizer
+        new_matcher = partial(
+            llguidance.LLMatcher, tokenizer, source, log_level=0, limits=_STEP_LIMITS
+        )
         # Some errors show only when the first mask is computed, so the check comes after this.
-        constraint = Constraint(matcher)
-        if matcher.is_error():
+        constraint = Constraint(new_matcher)
+        if constraint.error:
             field = "tools"
             if request.format and not syntax.dialect:
                 field = request.format.field
-            cause = error_summary(matcher.get_error())
-            raise RequestError(f"{field}: the schema cannot be followed: {cause}", field)
+            raise RequestError(f"{field}: the schema cannot be followed: {constraint.error}", field)
         return constraint
 
     @cached_property

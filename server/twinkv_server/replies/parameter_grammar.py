@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from .lark import Lark, quoted
-from .schemas import Schema, branches, list_at, properties, rebased
+from .schemas import Schema, branches, has_reference, list_at, properties, rebased
 
 _ANY_NAME = r'/[^>"\n]+/'
 
@@ -69,15 +69,31 @@ class _SchemaGrammar:
     def _string_parameter(self, name: str, schema: Schema) -> str:
         opener = self.lark.literal(self.tags.before_name + name + self.tags.before_string)
         # The text may not contain the closing tag, because the parser could end the value there.
-        closing_tag = re.escape(self.tags.after_value.strip()).replace("/", r"\/")
-        text = f"({_string_terminal(schema)} & ~/(?s:.*){closing_tag}(?s:.*)/)"
+        without_tag = _text_without(self.tags.after_value.strip())
+        text = f"({_string_terminal(schema)} & {without_tag})"
         return f"{opener} {self.lark.text_until(self.tags.after_value, text)}"
 
     def _json_parameter(self, name: str, schema: Schema) -> str:
         opener = self.lark.literal(self.tags.before_name + name + self.tags.before_json)
-        standalone = {**rebased(schema, "root"), "$defs": {"root": rebased(self.root, "root")}}
+        standalone = rebased(schema, "root")
+        if has_reference(schema):  # A copy for every parameter would make the grammar quadratic.
+            standalone["$defs"] = {"root": rebased(self.root, "root")}
         value = self.lark.json(standalone, self.strict)
         return f"{opener} {value} {self.lark.literal(self.tags.after_value)}"
+
+
+def _text_without(tag: str) -> str:
+    """A terminal for any text that lacks `tag`, whose first character must not recur in it.
+
+    Lark's `~` would be shorter. But beside a `maxLength`, llguidance then tries every length to
+    rule out the text that goes on past the tag, and gives up in the middle of the reply.
+    """
+    first, *middle, last = (re.escape(character).replace("/", r"\/") for character in tag)
+    # What may follow `first`, up to the next one: a part of the tag, and then other text or none.
+    rest = f"([^{first}{last}][^{first}]*)?"
+    for character in reversed(middle):
+        rest = f"([^{first}{character}][^{first}]*|{character}{rest})?"
+    return f"/[^{first}]*({first}{rest})*/"
 
 
 def _string_terminal(schema: Schema) -> str:

@@ -9,10 +9,12 @@ from ..tokenizing.tokenizer import Tokenizer
 from .dialects import Dialect
 from .lark import ANY_TEXT, Lark, error_summary
 from .parser import Syntax
-from .schemas import Schema, rebased
+from .schemas import Schema, most_optional_properties, rebased
 
 _SPACE_AFTER_THOUGHT = r"/[ \n]{1,2}/?"
 _TEXT_WITHOUT_LEADING_BRACE = r"/\s*[^{\s](?s:.*)/"
+# In one object. The time to build a grammar grows with the square of their number.
+_MAX_OPTIONAL_PROPERTIES = 2_000
 
 
 class ReplyGrammar:
@@ -120,7 +122,9 @@ class ReplyGrammar:
             raise RequestError(f"{field}: the schema cannot be followed: {error}", field)
 
     def _schema_error(self, schema: Schema, strict: bool) -> str | None:
-        """Why llguidance refuses this schema on its own, if it does."""
+        """Why this schema cannot be followed on its own, if it cannot."""
+        if most_optional_properties(schema) > _MAX_OPTIONAL_PROPERTIES:
+            return f"an object has more than {_MAX_OPTIONAL_PROPERTIES:,} optional properties"
         lark = Lark(self._tokenizer)
         source = lark.source(lark.json(schema, strict))
         failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(source)

@@ -4,7 +4,7 @@ Schemas come from clients unchecked, so a part that has the wrong shape is treat
 """
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 Schema = Mapping[str, Any]
@@ -78,6 +78,28 @@ def rebased(part: Any, name: str) -> Any:
     if isinstance(pointer, str) and pointer.startswith("#"):
         copy["$ref"] = f"#/$defs/{name}{pointer.removeprefix('#')}"
     return copy
+
+
+def has_reference(schema: Schema) -> bool:
+    return any("$ref" in part for part in _objects_in(schema))
+
+
+def most_optional_properties(schema: Schema) -> int:
+    """The most that any one object in the schema has."""
+    most = 0
+    for part in _objects_in(schema):
+        required = {name for name in list_at(part, "required") if isinstance(name, str)}
+        most = max(most, len(properties(part).keys() - required))
+    return most
+
+
+def _objects_in(value: object) -> Iterator[Schema]:
+    if isinstance(value, Mapping):
+        yield value
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _objects_in(item)
 
 
 def _as_schema(value: object) -> Schema:
