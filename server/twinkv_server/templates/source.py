@@ -1,12 +1,15 @@
 """Finds a chat template's text. It is hashed into the disk cache's binding, so is never tidied."""
 
 import json
+import logging
 import re
 from pathlib import Path
 
 from twinkv_common.errors import StartupError
 
 from ..model_files import ModelFiles, read_text
+
+log = logging.getLogger("twinkv")
 
 _JINJA_TAG = re.compile(r"\{[{%#]")
 _TEMPLATE_KEY = re.compile(r"""\bchat_template\W?\s*:|["']template["']\s*:""")
@@ -38,6 +41,7 @@ def read_template(path: Path) -> str:
         before_first_tag, *_ = _JINJA_TAG.split(text, maxsplit=1)
         if _TEMPLATE_KEY.search(before_first_tag):
             raise StartupError(f"{path} is not valid JSON ({error}): correct it") from error
+        _check_pasted(path, text)
         return text
     if isinstance(document, dict):
         document = document.get("chat_template")
@@ -54,6 +58,19 @@ def read_template(path: Path) -> str:
         )
     [only] = templates.values()
     return only
+
+
+def _check_pasted(path: Path, text: str) -> None:
+    """What an editor or a web page leaves around a template would be part of every prompt."""
+    if text.lstrip().startswith("```") and text.rstrip().endswith("```"):
+        raise StartupError(f"{path} is in a Markdown fence: delete its first and last lines")
+    template = text.rstrip()
+    if template.endswith("%}") and not template.endswith("-%}"):
+        # Jinja drops one newline after a block's tag, and one at the end of the file.
+        ending = text.removeprefix(template).replace("\r\n", "\n")
+        stray = ending.removeprefix("\n").removesuffix("\n")
+        if stray:
+            log.warning("%s ends in blank space, so every prompt will end in %r", path, stray)
 
 
 def _by_name(value: object) -> dict[str, str]:

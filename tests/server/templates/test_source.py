@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.serving import scripted, user
 from twinkv_common.errors import StartupError
+from twinkv_server.templates.jinja import compile_template
 from twinkv_server.templates.source import read_template
 
 TEMPLATE = '{% for m in messages %}\n"é": {{ m.content }}\n{% endfor %}\n'
@@ -65,17 +66,29 @@ def test_jinja_is_read_as_it_is_since_saved_states_are_bound_to_it(tmp_path, tex
         ("{'chat_template': '{{ messages }}'}", "not valid JSON"),
         ('"chat_template": "{{ messages }}",', "not valid JSON"),
         ('[{"name": "default", "template": "{{ messages }}"}', "not valid JSON"),
+        (f"```jinja\n{TEMPLATE}```\n", "Markdown fence"),
         ('{"bos_token": "<s>"}', 'no "chat_template"'),
         ('{"template": "{{ messages }}"}', 'no "chat_template"'),
         ('{"chat_template": [7, {"name": []}]}', 'no "chat_template"'),
         ('{"chat_template": {"a": "", "b": ""}}', 'name the one to use "default"'),
     ],
 )
-def test_other_json_is_refused_and_never_run(tmp_path, text, cause):
+def test_a_template_in_any_other_wrapping_is_refused(tmp_path, text, cause):
     path = tmp_path / "chat_template.json"
     path.write_text(text)
     with pytest.raises(StartupError, match=cause):
         read_template(path)
+
+
+@pytest.mark.parametrize("tag", ["%}", "-%}"])
+@pytest.mark.parametrize("ending", ["", "\n", "\r\n\r\n", "\n\n\n", " \n", "\n   "])
+def test_blank_space_at_the_end_is_warned_of_if_prompts_would_have_it(
+    tmp_path, caplog, tag, ending
+):
+    path = tmp_path / "own.jinja"
+    path.write_bytes(("{% if true %}{% endif " + tag + ending).encode())
+    stray = compile_template(read_template(path)).render()
+    assert ("ends in blank space" in caplog.text) == bool(stray)
 
 
 def test_a_template_from_a_pipe_binds_saved_states_as_its_file_does(cache, tmp_path):
