@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -42,14 +43,14 @@ def test_the_key_outlives_rewrites_and_tells_conversations_apart():
 
 
 @contextmanager
-def cluster(folder, *flags):
+def cluster(folder, *flags, **options):
     """It must leave no process behind."""
     (folder / "cache").mkdir()
     (CACHE_DIR / "jax").mkdir(parents=True, exist_ok=True)
     (folder / "cache" / "jax").symlink_to(CACHE_DIR / "jax")
     arguments = [*COMMAND, "serve", HYBRID, "--replicas", "2", "--api-key", "none", *flags]
     with command(
-        arguments, folder / "log", env={"TWINKV_CACHE_DIR": str(folder / "cache")}
+        arguments, folder / "log", env={"TWINKV_CACHE_DIR": str(folder / "cache")}, **options
     ) as server:
         server.cache, parent = folder / "cache", psutil.Process(server.process.pid)
         server.family = lambda: parent.children(recursive=True)
@@ -186,6 +187,19 @@ def test_two_replicas_of_two_virtual_devices_serve(tmp_path):
         (n, "visible-prefix") for n in (0, 1)
     }
     assert server.log.read_text().count("tensor parallel over 2 ranks") == 2
+
+
+@pytest.mark.slow
+def test_a_hang_up_of_the_whole_group_drains_saves_and_stops_ray(tmp_path):
+    flags = ["--backend", "mlx", "--disk-cache", "1GiB"]
+    with cluster(tmp_path, *flags, start_new_session=True) as server:
+        started = server.family()
+        server.family = lambda: started
+        stream = server.chat(GO, stream=True, **ENDLESS)
+        os.killpg(server.process.pid, signal.SIGHUP)  # as a closing terminal does
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        server.process.wait(90)
+    assert list(server.cache.glob("states/**/state-*"))
 
 
 def free_port():
