@@ -42,7 +42,7 @@ function identity(node, index) {
 }
 
 function updateNode(node, wanted) {
-  if (node.isEqualNode(wanted)) {
+  if (node === wanted || node.isEqualNode(wanted)) {
     return node;
   }
   if (node.nodeType === Node.TEXT_NODE) {

@@ -7,7 +7,7 @@ const KEY_ITEM = "key"; // in sessionStorage, which lasts as long as the tab
 
 const main = document.querySelector("main");
 let answeredAt = null; // the Unix time of the state on show
-let drawnConversations = ""; // as JSON: thousands of rows are not built again for no change
+let drawnVersions = new Map(); // what each conversation on show was drawn from, by its key
 let isChangingKey = false;
 
 function storedKey() {
@@ -72,12 +72,26 @@ function showState(state) {
   updateChildren(byId("tiles"), tiles(state));
   updateChildren(byId("live"), liveRows(state));
   updateChildren(byId("unserved"), unservedRows(state.unserved));
-  // The date counts, as yesterday's rows gain their day at midnight.
-  const conversations = JSON.stringify([state.conversations, state.titles, new Date().getDate()]);
-  if (conversations !== drawnConversations) {
-    drawnConversations = conversations;
-    updateChildren(byId("conversations"), conversationSections(state));
-  }
+  showConversations(state);
+}
+
+// There may be thousands of rows, so only the conversations that have changed are built again.
+function showConversations({conversations, titles}) {
+  const parent = byId("conversations");
+  const shown = new Map([...parent.children].map(section => [section.dataset.key, section]));
+  const versions = new Map();
+  const sections = conversations.map(turns => {
+    const key = turns[0].conversation;
+    // The date counts, as yesterday's rows gain their day at midnight.
+    const version = [turns.length, turns.at(-1).at, titles[key], new Date().getDate()].join();
+    versions.set(key, version);
+    if (version === drawnVersions.get(key)) {
+      return shown.get(key);
+    }
+    return conversationSection(turns, titles[key]);
+  });
+  drawnVersions = versions;
+  updateChildren(parent, sections.length ? sections : [placeholder("None yet")]);
 }
 
 // What is past stays on show, dimmed. What was live is no longer known.
@@ -94,7 +108,7 @@ function showProblem(problem) {
 // A tenant's rows leave the page with its key.
 function showNothing(status) {
   answeredAt = null;
-  drawnConversations = "";
+  drawnVersions.clear();
   main.hidden = true;
   showText("status", status);
   for (const id of ["alerts", "tiles", "live", "unserved-totals", "unserved", "conversations"]) {

@@ -136,13 +136,6 @@ function unservedRow(request) {
 
 // Conversations
 
-function conversationSections({conversations, titles}) {
-  if (!conversations.length) {
-    return [placeholder("None yet")];
-  }
-  return conversations.map(turns => conversationSection(turns, titles[turns[0].conversation]));
-}
-
 function conversationSection(turns, title) {
   const longest = Math.max(...turns.map(turn => turn.cached + turn.prefilled));
   const rows = turns.map(turn => turnRow(turn, title, longest));
