@@ -156,6 +156,8 @@ def test_a_killed_replica_loses_only_its_requests_in_flight(two):
         retries = list(pool.map(lambda run: two.chat(*run[1], max_tokens=3), runs))
     assert streams[1].result()[-1].choices[0].finish_reason == "length"
     assert whole.exception().status_code == 503
+    lost = [row["reason"] for row in state(two)["unserved"] if row["outcome"] == "failed"]
+    assert lost == ["replica 0 stopped in this request; try again"] * 2
     assert isinstance(streams[0].exception(), openai.APIError) and "try again" in str(
         streams[0].exception()
     )
