@@ -97,6 +97,14 @@ class BasicEngine(Protocol):
     def open(self, source: int | None, length: int, capacity: int) -> int:
         """A new sequence with the first `length` tokens of `source` and room for `capacity`."""
 
+    def cost_of_open(
+        self, source: int | None, length: int, capacity: int, beside: Sequence[int]
+    ) -> int:
+        """What `used_bytes` would be after that `open`, with only the sequences `beside` left.
+
+        It changes nothing. Memory that they share with each other or the new one counts once.
+        """
+
     def reserve(self, sequence: int, capacity: int) -> None:
         """Make room for the sequence to grow to `capacity` tokens."""
 
@@ -178,7 +186,7 @@ class Engine(BasicEngine, Protocol):
         """Append these tokens of an export, counted from its start, to the lane's sequence."""
 
     def restore_checkpoint(self, lane: int, arrays: Arrays) -> None:
-        """Give the lane an exported checkpoint."""
+        """Give the lane an exported checkpoint, once its sequence ends where that was taken."""
 
 
 def run_step(

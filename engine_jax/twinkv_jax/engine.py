@@ -100,6 +100,17 @@ class JaxEngine:
             raise
         return handle
 
+    def cost_of_open(
+        self, source: int | None, length: int, capacity: int, beside: Sequence[int]
+    ) -> int:
+        kept = np.zeros(self._cache.pages, bool)
+        for sequence in beside:
+            kept[self._allocations[sequence].pages] = True
+        whole_pages = length // PAGE  # a fork has a copy of a partial one
+        if source is not None:
+            kept[self._allocations[source].pages[:whole_pages]] = True
+        return (int(kept.sum()) + pages_for(capacity) - whole_pages) * self._page_bytes
+
     def reserve(self, sequence: int, capacity: int) -> None:
         allocation = self._allocations[sequence]
         missing = max(pages_for(capacity) - len(allocation.pages), 0)

@@ -99,6 +99,12 @@ class MlxEngine:
         self._resized.add(handle)
         return handle
 
+    def cost_of_open(
+        self, source: int | None, length: int, capacity: int, beside: Sequence[int]
+    ) -> int:
+        others = sum(self._sequences[sequence].capacity for sequence in beside)
+        return (others + self._round_capacity(capacity)) * self._token_bytes
+
     def reserve(self, sequence: int, capacity: int) -> None:
         kv = self._sequences[sequence]
         if capacity > kv.capacity:

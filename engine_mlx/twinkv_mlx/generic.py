@@ -92,6 +92,12 @@ class GenericEngine:
         self._sequences[handle] = _Sequence(caches, capacity)
         return handle
 
+    def cost_of_open(
+        self, source: int | None, length: int, capacity: int, beside: Sequence[int]
+    ) -> int:
+        others = sum(self._bytes_for(self._sequences[sequence].capacity) for sequence in beside)
+        return others + self._bytes_for(capacity)
+
     def reserve(self, sequence: int, capacity: int) -> None:
         held = self._sequences[sequence]
         self._check_budget(self._bytes_for(capacity) - self._bytes_for(held.capacity))

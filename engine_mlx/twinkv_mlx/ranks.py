@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -61,6 +61,11 @@ class Leader:
 
     def used_bytes(self) -> int:
         return self._engine.used_bytes()
+
+    def cost_of_open(
+        self, source: int | None, length: int, capacity: int, beside: Sequence[int]
+    ) -> int:
+        return self._engine.cost_of_open(source, length, capacity, beside)
 
     def sample(self, masks: Masks, dropped: Set[int]) -> None:
         plain_masks = {lane: list(map(bytes, own)) for lane, own in masks.items()}

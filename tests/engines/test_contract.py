@@ -62,6 +62,19 @@ def test_continuing_in_another_lane_copies_no_kv(backend, name):
     same(warm, cold(engine, text(70, 0) + text(9, 1)))
 
 
+@pytest.mark.parametrize("length", [0, 64, 150])
+def test_the_cost_of_a_fork_is_known_before_it_is_opened(backend, name, length):
+    engine, _ = empty_engine(backend, name)
+    running = engine.open(None, 0, 200)
+    engine.start(0, running, None, RAW, [], [])
+    feed(engine, 0, text(200, 0))
+    dead, sibling = engine.open(running, 190, 300), engine.open(running, 70, 100)
+    cost = engine.cost_of_open(dead, length, 260, beside=[running, sibling])
+    engine.open(dead, length, 260)
+    engine.release(dead)
+    assert engine.used_bytes() == cost
+
+
 def test_growth_keeps_what_was_cached(backend, name):
     engine, limits = empty_engine(backend, name)
     sequence, _ = computed(engine, limits, text(250, 0), capacity=250)

@@ -8,14 +8,15 @@ from collections import deque
 from copy import copy
 from dataclasses import dataclass
 from functools import reduce
-from itertools import count
 
 import numpy as np
 
-from twinkv_common.engine import EXPORT_TOKENS, CacheFullError, Sample
+from tests.support.fake_memory import FakeMemory
+from twinkv_common.engine import EXPORT_TOKENS, Sample
 from twinkv_common.model.sizing import Limits
 
 CHECKPOINT_BYTES = 20  # a token takes 1
+PAGE = 4  # tokens
 
 
 def fold(state, token):
@@ -35,7 +36,6 @@ def fake_limits(recurrent, ctx=400, lanes=3, chunk=16, cache_bytes=1000, **more)
 @dataclass
 class FakeSequence:
     hashes: list  # of each prefix, the empty one included
-    capacity: int
 
     @property
     def length(self):
@@ -51,15 +51,21 @@ class FakeLane:
 
 
 class FakeEngine:
+    shares_pages = True
+
     def __init__(self, limits, pick=lambda state, lane: 10 + state % 26):
         self.limits, self.pick = limits, pick
         self.fail_in = None  # raise at that many more calls
-        self.computed = self.copied_tokens = self.dropped = 0
+        self.computed = self.exported = self.dropped = 0
         self.closed = False
-        self._handles = count()
         self.reset()
 
+    @property
+    def copied_tokens(self):
+        return self.memory.copied_tokens
+
     def reset(self):
+        self.memory = FakeMemory(self.limits.cache_bytes, PAGE, self.shares_pages)
         self.sequences, self.checkpoints, self.lanes, self.tentative = {}, {}, {}, {}
         self.uncommitted = set()  # all the lanes of a step with drafts, as an engine may batch them
         self.launched = None  # rows that wait for `sample`
@@ -73,18 +79,20 @@ class FakeEngine:
         assert not self.used_bytes()
 
     def open(self, source, length, capacity):
-        self._call(capacity)
+        self._call()
         hashes = [0] if source is None else self.sequences[source].hashes[: length + 1]
         assert len(hashes) == length + 1
-        self.copied_tokens += length
-        self.sequences[handle := next(self._handles)] = FakeSequence(hashes, capacity)
+        handle = self.memory.open(source, length, capacity)
+        self.sequences[handle] = FakeSequence(hashes)
         return handle
+
+    def cost_of_open(self, source, length, capacity, beside):
+        return self.memory.cost_of_open(source, length, capacity, beside)
 
     def reserve(self, sequence, capacity):
         self._assert_still(sequence)
-        held = self.sequences[sequence]
-        self._call(capacity - held.capacity)
-        held.capacity = max(capacity, held.capacity)
+        self._call()
+        self.memory.reserve(sequence, self.sequences[sequence].length, capacity)
 
     def trim(self, sequence, length):
         self._call()
@@ -92,19 +100,21 @@ class FakeEngine:
         held = self.sequences[sequence]
         assert length <= held.length
         del held.hashes[length + 1 :]
-        held.capacity = length
+        self.memory.trim(sequence, length)
 
     def checkpoint(self, lane):
         assert self.limits.has_checkpoints
         self._assert_still(self.lanes[lane].sequence)
-        self._call(CHECKPOINT_BYTES)
-        self.checkpoints[handle := next(self._handles)] = self.lanes[lane].recurrent
+        self._call()
+        handle = self.memory.open(None, 0, CHECKPOINT_BYTES)
+        self.checkpoints[handle] = self.lanes[lane].recurrent
         return handle
 
     def release(self, handle):
         self._call()
         self._assert_still(handle)
         del (self.checkpoints if handle in self.checkpoints else self.sequences)[handle]
+        self.memory.release(handle)
 
     def start(self, lane, sequence, checkpoint, settings, prompt, reply):
         self._call()
@@ -126,8 +136,7 @@ class FakeEngine:
             assert row.chained == bool(self.unread) and len(self.unread) <= self.limits.lookahead
             if row.chained:
                 [sample] = self.unread[0][row.lane]
-                held = self.sequences[self.lanes[row.lane].sequence]
-                assert held.length < held.capacity
+                assert self._spare_capacity(row.lane) > 0
                 row = row._replace(tokens=[sample.token])
             self.launched.append(row)
 
@@ -182,17 +191,19 @@ class FakeEngine:
     def export_kv(self, sequence, tokens):
         self._call()
         assert 0 < len(tokens) <= EXPORT_TOKENS and tokens.stop <= self.sequences[sequence].length
+        self.exported += 1
         return {"kv": np.array(self.sequences[sequence].hashes[tokens.start + 1 : tokens.stop + 1])}
 
     def export_checkpoint(self, checkpoint):
         self._call()
+        self.exported += 1
         return {"matrix": np.array([self.checkpoints[checkpoint]])}
 
     def restore_kv(self, lane, arrays, tokens):
         self._call()
         held = self.sequences[self.lanes[lane].sequence]
         held.hashes += arrays["kv"][tokens.start : tokens.stop].tolist()
-        assert held.length <= held.capacity
+        assert self._spare_capacity(lane) >= 0
 
     def restore_checkpoint(self, lane, arrays):
         self._call()
@@ -219,13 +230,16 @@ class FakeEngine:
                 samples.append(Sample(token, alternatives=mask, logits=state))
                 lane.drawn += 1
                 agreed = left and samples[-1].token == row.tokens[-left]
-        assert held.length <= held.capacity
+        assert self._spare_capacity(row.lane) >= 0
         self.computed += len(row.tokens)
         return samples
 
     def used_bytes(self):
-        tokens = sum(held.capacity for held in self.sequences.values())
-        return tokens + CHECKPOINT_BYTES * len(self.checkpoints)
+        return self.memory.used
+
+    def _spare_capacity(self, lane):
+        sequence = self.lanes[lane].sequence
+        return self.memory.capacity(sequence) - self.sequences[sequence].length
 
     def _open_lanes(self):
         return {*self.uncommitted, *(row.lane for row in self.launched or ())}
@@ -234,15 +248,17 @@ class FakeEngine:
         in_step = {self.lanes[lane].sequence for lane in self._open_lanes()}
         assert sequence not in in_step, "a sequence was used in the middle of its step"
 
-    def _call(self, more_bytes=0):
+    def _call(self):
         assert not self.broken, "the engine was used after a failure, with no reset"
         if self.fail_in is not None:
             self.fail_in -= 1
             if self.fail_in < 0:
                 self.fail_in, self.broken = None, True
                 raise DeviceLostError
-        if more_bytes > 0 and self.used_bytes() + more_bytes > self.limits.cache_bytes:
-            raise CacheFullError
+
+
+class CopyingEngine(FakeEngine):
+    shares_pages = False
 
 
 class DeviceLostError(Exception):
