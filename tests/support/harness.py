@@ -167,6 +167,10 @@ class Core:
         self.folder.later(written.set)
         assert written.wait(30)
 
+    def evict_all(self):
+        while self.scheduler.tree.evict():
+            pass
+
     def submit(self, *messages, max_tokens=1000, stop_after=None, constrained=False, **owner):
         request = Request(
             self, Conversation(messages, **owner), max_tokens, stop_after, constrained
@@ -208,6 +212,34 @@ class Core:
         turn = self.submit(*messages, **options)
         self.drain()
         return turn
+
+
+DETOURS = [
+    "side request",
+    "two side requests",
+    "cancelled prefill",
+    "cancelled reply",
+    "resent turn",
+]
+
+
+def take_detour(core, history, detour):
+    """Something that clients do between two turns. The history ends with a reply."""
+    if detour == "resent turn":
+        again = core.ask(*history[:-1], max_tokens=2).reuse
+        assert again.prefilled == 1 or (again.restored and not core.limits.has_checkpoints)
+        return
+    side = core.submit(*history, user("by the way, " * 6), max_tokens=3)
+    if detour == "cancelled prefill":
+        while side.job.cached is None:
+            core.tick()
+    else:
+        while not side.job.reply:
+            core.tick()
+    side.job.cancelled = detour.startswith("cancelled")
+    core.drain()
+    if detour == "two side requests":
+        core.ask(*history, user("and also"), max_tokens=3)
 
 
 def user(text):

@@ -52,6 +52,10 @@ class SavedPrefix(Protocol):
 
 
 class Archive(Protocol):
+    @property
+    def is_behind(self) -> bool:
+        """Whether so much is still to be written that a save which can wait should wait."""
+
     def refresh(self, space: str, tokens: list[int]) -> None:
         """Learn what is stored along these tokens. It lists files, so the thread pool calls it."""
 

@@ -6,22 +6,32 @@ it. An inner node finds its KV in any sequence below it. Any node may hold a che
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 from ..tokens import common_prefix
 from .prompt import Mark
 
 
+class Milestone(IntEnum):
+    NONE = 0
+    MINOR = 1
+    MAJOR = 2
+
+
 @dataclass
 class Checkpoint:
+    """`checkpoints.py` decides which are milestones, and which are superseded."""
+
     handle: int
     mark: Mark
     last_used: int
-    milestone: bool  # kept so that a conversation can shrink from its end in small steps
+    milestone: Milestone
     superseded: bool = False
 
 
 @dataclass(eq=False)
 class Node:
+    space: str
     parent: "Node | None"
     tokens: list[int]
     end: int  # tokens from the root, these included
@@ -33,10 +43,15 @@ class Node:
     lasting: bool = False  # on the path of more than a short one-off request
     unsaved: bool = False  # a request ended here, and the archive has yet to get its state
     ends_turn: bool = False  # that request's reply was whole, so earlier states are of no more use
+    delays_eviction: bool = False  # it is unsaved, and is worth waiting for
 
     @property
     def holds_memory(self) -> bool:
         return self.sequence is not None or self.checkpoint is not None
+
+    def mark_saved(self) -> None:
+        self.unsaved = False
+        self.delays_eviction = False
 
     def lineage(self) -> Iterator["Node"]:
         """This node, then its ancestors up to the root."""
@@ -55,7 +70,7 @@ class Node:
         return node.sequence
 
     def add_child(self, tokens: list[int]) -> "Node":
-        child = Node(self, tokens, self.end + len(tokens))
+        child = Node(self.space, self, tokens, self.end + len(tokens))
         self.children[tokens[0]] = child
         return child
 

@@ -8,12 +8,13 @@ SLID_SPACE = "\0"  # begins the name of a space whose states are approximate
 
 
 class Mark(Enum):
-    """Why a checkpoint was placed. A later one with the same mark supersedes it, unless SHARED."""
+    """Why a checkpoint was placed. Later ones with the same mark supersede it, unless SHARED."""
 
     SHARED = auto()  # the end of the system prompt, or a fork
     SPAN = auto()  # before a message that may lose a span
     PROMPT = auto()  # just before the prompt's end
     REPLY = auto()  # the end of a reply
+    MILESTONE = auto()  # in the midst of a long prefill
 
 
 class Slide(NamedTuple):

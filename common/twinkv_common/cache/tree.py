@@ -1,19 +1,21 @@
 """The prefix tree: which computed states exist, which to resume from, and which to give up."""
 
-import heapq
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import count
+from itertools import islice
 from typing import NamedTuple
 
 from ..engine import CacheFullError, Engine
-from .eviction import eviction_key
-from .nodes import Checkpoint, Lease, Node, descend, split_at_match
+from .checkpoints import milestone_at, superseded_by
+from .eviction import MINOR_MILESTONE, EvictionQueue
+from .nodes import Checkpoint, Lease, Milestone, Node, descend, split_at_match
 from .prompt import Mark, Slide
 
-# A model with checkpoints can shrink only to one of them, so some are kept all along each
-# conversation. These milestones stand this many times their own cost apart.
-_MILESTONE_SPACING = 8
+_MOST_VICTIMS_AHEAD = 64  # that are looked at in each step
+
+
+class SavePendingError(Exception):
+    """The memory is held by a state that must be saved first. Ask again once that is done."""
 
 
 class Match(NamedTuple):
@@ -24,19 +26,24 @@ class Match(NamedTuple):
 class PrefixTree:
     """One radix tree for each space (see `Prompt`), all under the engine's byte budget.
 
-    Only the device thread uses it. `save` is called with a space and a node before a state that
-    is worth saving is evicted.
+    Only the device thread uses it. Each method that may evict may raise `SavePendingError`.
     """
 
-    def __init__(
-        self, engine: Engine, checkpoint_tokens: int, save: Callable[[str, Node], None]
-    ) -> None:
+    def __init__(self, engine: Engine, checkpoint_tokens: int) -> None:
+        self.queue = EvictionQueue()
         self._engine = engine
-        self._save = save
+        self._checkpoint_tokens = checkpoint_tokens
         self._needs_checkpoints = checkpoint_tokens > 0
-        self._milestone_gap = _MILESTONE_SPACING * checkpoint_tokens
         self._roots: dict[str, Node] = {}
-        self._clock = count(1)
+        self._now = 0
+        self._awaited: Node | None = None
+
+    @property
+    def awaited_save(self) -> Node | None:
+        """The node whose state somebody waits to evict, until it has been saved."""
+        if self._awaited and self._awaited.delays_eviction:
+            return self._awaited
+        return None
 
     def match(self, space: str, tokens: list[int]) -> Match:
         """Changes nothing. The last token is never resumable, since its logits are needed."""
@@ -48,6 +55,13 @@ class PrefixTree:
                 return Match(shared, above.end)
         return Match(shared, 0)
 
+    def source(self, space: str, prefix: list[int]) -> int | None:
+        """Changes nothing. The sequence that a lease of a resumable prefix would start from."""
+        if not prefix:
+            return None
+        node, _ = descend(self._root(space), prefix)
+        return node.covering_sequence()
+
     def lease(self, space: str, prefix: list[int], capacity: int, may_evict: bool) -> Lease | None:
         """A sequence that holds a resumable prefix and can grow to `capacity`, if memory allows."""
         node = split_at_match(self._root(space), prefix)
@@ -56,12 +70,11 @@ class PrefixTree:
         )
         if sequence is None:
             return None
-        self._touch(node)
+        self._now += 1
         if node.checkpoint:
-            node.checkpoint.last_used = next(self._clock)
-            if node.children:  # requests part here, so more may resume from it
-                node.checkpoint.mark = Mark.SHARED
-                node.checkpoint.superseded = False
+            node.checkpoint.last_used = self._now
+            node.checkpoint.superseded = False
+        self._touch(node)
         lease = Lease(node, sequence, start=node.end)
         node.leases.append(lease)
         return lease
@@ -106,6 +119,7 @@ class PrefixTree:
             if node.sequence is not None:  # the lease's own sequence covers this leaf too
                 self._engine.release(node.sequence)
                 node.sequence = None
+                self.queue.update(node)
             rest = tokens[node.end :]
             is_own_leaf = node.leases == [lease] and node.end > lease.start and not node.children
             if is_own_leaf and not node.checkpoint:
@@ -120,66 +134,80 @@ class PrefixTree:
     def checkpoint(self, lease: Lease, lane: int, mark: Mark) -> None:
         """Freeze the lane's state, which must stand at the lease's node, if memory allows."""
         node = lease.node
-        if node.checkpoint or not node.parent:
+        if not node.parent:
             return
-        is_milestone = True
-        for above in node.lineage():
-            older = above.checkpoint
-            if not older:
-                continue
-            if older.mark is mark and mark is not Mark.SHARED:
-                older.superseded = True
-            if older.milestone and node.end - above.end < self._milestone_gap:
-                is_milestone = False
         self._touch(node)
-        handle = self._allocate(lambda: self._engine.checkpoint(lane), may_evict=lease.may_evict)
-        if handle is not None:
-            node.checkpoint = Checkpoint(handle, mark, next(self._clock), is_milestone)
+        if not node.checkpoint:
+            self._freeze(lease, lane, mark, least_age=0)
+        elif mark is Mark.SHARED:
+            node.checkpoint.mark = mark
+            self.queue.update(node)
+
+    def offer_milestone(self, lease: Lease, lane: int) -> None:
+        """Like `checkpoint`, if a milestone is due. It displaces nothing that is worth more."""
+        node = lease.node
+        if node.checkpoint or milestone_at(node, self._checkpoint_tokens) is Milestone.NONE:
+            return
+        self._touch(node)
+        with suppress(SavePendingError):  # it is offered again after the next chunk
+            self._freeze(lease, lane, Mark.MILESTONE, least_age=MINOR_MILESTONE.age(0))
 
     def close(self, lease: Lease, *, lasting: bool, save_up_to: int, ends_turn: bool) -> None:
         """End a lease, and leave what it published in the cache.
 
         The last state that can be resumed within `save_up_to` tokens is queued for the archive.
         """
+        if ends_turn:
+            for node in superseded_by(lease.node, lease.start):
+                assert node.checkpoint
+                node.checkpoint.superseded = True
+        self._now += 1
         self._touch(lease.node, lasting)
         lease.node.leases.remove(lease)
         for node in lease.node.lineage():
             if self._is_resumable(node) and 0 < node.end <= save_up_to:
                 if ends_turn:
                     for above in node.lineage():
-                        above.unsaved = False
+                        above.mark_saved()  # this node's save stands for theirs
                 node.unsaved = True
                 node.ends_turn = ends_turn
+                node.delays_eviction = node.lasting
                 break
         self._transfer_sequence(lease.sequence, lease.node)
 
-    def unsaved(self) -> list[tuple[str, Node]]:
-        """The nodes that the archive lacks, with their spaces, the most worth keeping first."""
+    def unsaved(self) -> list[Node]:
+        """The nodes that the archive lacks, the most worth keeping first."""
         nodes = [node for node in self.nodes() if node.unsaved]
-        nodes.sort(key=lambda node: (node.lasting, node.last_used), reverse=True)
-        return [(self._space_of(node), node) for node in nodes]
+        return sorted(nodes, key=lambda node: (node.lasting, node.last_used), reverse=True)
 
-    def evictions(self, spare: Node | None = None) -> Iterator[None]:
-        """Each step evicts the state least worth keeping, until only leases and `spare` are left.
+    def next_unsaved_victim(self, tokens: int) -> Node | None:
+        """The first node whose save would have to be waited for, to evict about so many tokens."""
+        for victim in islice(self.queue.victims(self._now), _MOST_VICTIMS_AHEAD):
+            if tokens <= 0 or victim.age == 0:
+                break
+            if victim.node.delays_eviction:
+                return victim.node
+            if victim.node.sequence is not None:
+                tokens -= victim.node.end
+        return None
 
-        The tree must not change in other ways between steps.
-        """
-        now = next(self._clock)
-        candidates = (node for node in self.nodes() if node.holds_memory and node is not spare)
-        heap = [(eviction_key(node, now), id(node), node) for node in candidates]
-        heapq.heapify(heap)
-        while heap:
-            key, _, node = heapq.heappop(heap)
-            if not node.holds_memory or key != eviction_key(node, now):
-                continue  # the node has since received a sequence, and is in the heap again
-            receiver = self._evict(node)
-            if receiver and receiver is not spare:
-                heapq.heappush(heap, (eviction_key(receiver, now), id(receiver), receiver))
-            yield
+    def evict(self, spare: Node | None = None, least_age: int = 0) -> bool:
+        """Evict the state least worth keeping. Returns False if there is none of that age."""
+        victims = (victim for victim in self.queue.victims(self._now) if victim.node is not spare)
+        victim = next(victims, None)
+        if victim is None or victim.age < least_age:
+            return False
+        if victim.node.delays_eviction:
+            self._awaited = victim.node
+            raise SavePendingError
+        self._free(victim.node)
+        return True
 
     def clear(self) -> None:
         """Forget everything without calling the engine, which has lost it."""
         self._roots.clear()
+        self.queue.clear()
+        self._awaited = None
 
     def nodes(self) -> Iterator[Node]:
         stack = list(self._roots.values())
@@ -189,33 +217,45 @@ class PrefixTree:
             yield node
 
     def _root(self, space: str) -> Node:
-        return self._roots.setdefault(space, Node(None, [], 0))
-
-    def _space_of(self, node: Node) -> str:
-        *_, root = node.lineage()
-        return next(space for space, candidate in self._roots.items() if candidate is root)
+        return self._roots.setdefault(space, Node(space, None, [], 0))
 
     def _is_resumable(self, node: Node) -> bool:
         return node.checkpoint is not None or not self._needs_checkpoints
 
     def _touch(self, node: Node, lasting: bool = False) -> None:
-        now = next(self._clock)
         for above in node.lineage():
-            above.last_used = now
+            above.last_used = self._now
             if lasting:
                 above.lasting = True
+            if above.holds_memory:
+                self.queue.update(above)
 
     def _allocate(
-        self, attempt: Callable[[], int], spare: Node | None = None, may_evict: bool = True
+        self,
+        attempt: Callable[[], int],
+        spare: Node | None = None,
+        may_evict: bool = True,
+        least_age: int = 0,
     ) -> int | None:
         """Repeat an engine call, with one eviction after each refusal. None if it never fits."""
-        with suppress(CacheFullError):
-            return attempt()
-        if may_evict:
-            for _ in self.evictions(spare):
-                with suppress(CacheFullError):
-                    return attempt()
-        return None
+        while True:
+            with suppress(CacheFullError):
+                return attempt()
+            if not may_evict or not self.evict(spare, least_age):
+                return None
+
+    def _freeze(self, lease: Lease, lane: int, mark: Mark, least_age: int) -> None:
+        handle = self._allocate(
+            lambda: self._engine.checkpoint(lane), may_evict=lease.may_evict, least_age=least_age
+        )
+        if handle is None:
+            return
+        node = lease.node
+        milestone = milestone_at(node, self._checkpoint_tokens)
+        node.checkpoint = Checkpoint(
+            handle, mark, self._now, milestone, superseded=mark is Mark.MILESTONE
+        )
+        self.queue.update(node)
 
     def _take_or_fork(self, node: Node, capacity: int) -> int:
         if not node.parent:
@@ -226,31 +266,30 @@ class PrefixTree:
         # A conversation that goes on from its leaf takes that sequence, so nothing is copied.
         self._engine.reserve(sequence, capacity)
         node.sequence = None
+        self.queue.update(node)
         return sequence
 
-    def _evict(self, node: Node) -> Node | None:
-        """Free what a node holds. Returns the ancestor that received its sequence, if one did."""
-        if node.unsaved and node.lasting:
-            self._save(self._space_of(node), node)
+    def _free(self, node: Node) -> None:
         node.unsaved = False
         if node.checkpoint:
             self._engine.release(node.checkpoint.handle)
             node.checkpoint = None
         sequence = node.sequence
-        if sequence is None:
-            return None
         node.sequence = None
+        self.queue.update(node)
+        if sequence is None:
+            return
         if not node.leases:
             node = node.detach()
-        return self._transfer_sequence(sequence, node)
+        self._transfer_sequence(sequence, node)
 
-    def _transfer_sequence(self, sequence: int, node: Node) -> Node | None:
+    def _transfer_sequence(self, sequence: int, node: Node) -> None:
         """Hand a sequence to the deepest node on this path that needs one, or release it."""
         while node.parent and not node.children and not node.leases and node.sequence is None:
             if self._is_resumable(node):
                 self._engine.trim(sequence, node.end)
                 node.sequence = sequence
-                return node
+                self.queue.update(node)
+                return
             node = node.detach()  # KV past the last checkpoint can never be resumed
         self._engine.release(sequence)
-        return None

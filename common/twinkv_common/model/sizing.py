@@ -62,6 +62,10 @@ class Limits:
         return _ITEMSIZE[self.dtype]
 
     @property
+    def checkpoint_bytes(self) -> int:
+        return self.checkpoint_tokens * (self.cache_bytes // self.cache_tokens)
+
+    @property
     def has_checkpoints(self) -> bool:
         """Whether the model has state that cannot be rewound: a recurrence or a sliding window."""
         return self.checkpoint_tokens > 0

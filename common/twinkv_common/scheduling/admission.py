@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..cache.tree import Match, PrefixTree
+from ..engine import Engine
 from ..model.sizing import Limits
 from ..tokens import common_prefix
 from .job import Job, Purpose
@@ -30,17 +31,25 @@ class ComingPrefix(NamedTuple):
     length: int
 
 
-def plan_admission(job: Job, running: Sequence[Run], tree: PrefixTree, limits: Limits) -> Admission:
+def plan_admission(
+    job: Job, running: Sequence[Run], tree: PrefixTree, engine: Engine, limits: Limits
+) -> Admission:
+    space = job.prompt.space
     tokens = job.prompt.tokens + job.reply
-    found = tree.match(job.prompt.space, tokens)
+    found = tree.match(space, tokens)
     match = Match(reusable_length(limits, found.shared), reusable_length(limits, found.resumable))
     capacity = capacity_for(limits, job, len(tokens))
-    needed = capacity + sum(run.capacity for run in running)
     # An expected transcript may never be used, so a large one runs only in free memory.
-    is_large = _LARGE_IDLE_SHARE * needed > limits.cache_tokens
+    is_large = _LARGE_IDLE_SHARE * capacity > limits.cache_tokens
     optional = job.purpose is Purpose.EXPECTED_TRANSCRIPT and is_large
-    # Evicting is in vain when the running requests leave too little.
-    may_evict = needed <= limits.cache_tokens and not optional
+    may_evict = not optional
+    if running and may_evict:  # evicting is in vain if the running requests leave too little
+        source = tree.source(space, tokens[: match.resumable])
+        beside = [run.lease.sequence for run in running]
+        needed = engine.cost_of_open(source, match.resumable, capacity, beside)
+        if match.resumable:
+            needed += limits.checkpoint_bytes
+        may_evict = needed <= limits.cache_bytes
     return Admission(tokens, match, capacity, may_evict, optional)
 
 

@@ -1,12 +1,8 @@
 """Moves jobs into the engine's lanes and out again, and keeps the prefix tree in step with them."""
 
-from collections.abc import Iterator
-
 from ..cache.archive import Archive
-from ..cache.nodes import Node
 from ..cache.prompt import Mark
-from ..cache.saving import save
-from ..cache.tree import PrefixTree
+from ..cache.tree import PrefixTree, SavePendingError
 from ..engine import Engine
 from ..model.sizing import Limits
 from .admission import WORTH_SHARING, Admission
@@ -18,18 +14,27 @@ from .speculation import Drafter
 
 
 class Lanes:
-    """The running jobs and their memory. Only the scheduler uses it, on the device thread."""
+    """The running jobs and their memory. Only the scheduler uses it, on the device thread.
+
+    `slide`, `start` and `reserve` may raise `SavePendingError`, and can then be called again.
+    """
 
     def __init__(self, engine: Engine, limits: Limits, archive: Archive | None) -> None:
         self._engine = engine
         self._limits = limits
         self._archive = archive
-        self.tree = PrefixTree(engine, limits.checkpoint_tokens, save=self._save_before_eviction)
+        self.tree = PrefixTree(engine, limits.checkpoint_tokens)
         self.runs: list[Run] = []  # the oldest first
+        self._postponed: list[Restore] = []  # they pin their files while their jobs await memory
 
     @property
     def is_full(self) -> bool:
         return len(self.runs) == self._limits.lanes
+
+    @property
+    def awaits_memory(self) -> bool:
+        """Whether somebody waits for an eviction, and so is first in line for what it frees."""
+        return bool(self.tree.awaited_save) or any(run.owed_mark for run in self.runs)
 
     def slide(self, job: Job) -> None:
         """Move the old KV that a shifted prompt starts from into that prompt's own tree."""
@@ -37,11 +42,11 @@ class Lanes:
         slide = prompt.slide
         if not slide:
             return
-        prompt.slide = None
         capacity = capacity_for(self._limits, job, len(prompt.tokens) + len(job.reply))
         fits = len(slide.tokens) + capacity <= self._limits.cache_tokens
         if not fits or not self.tree.slide(slide, prompt.space, capacity):
             prompt.slide_failed = True
+        prompt.slide = None
 
     def start(self, job: Job, admission: Admission) -> bool:
         """Give a job a free lane. Returns False if there is not enough memory."""
@@ -52,9 +57,14 @@ class Lanes:
         restore = None
         if self._archive:
             restore = Restore.find(self._archive, self._limits, prompt, tokens, cached)
-        lease = self.tree.lease(
-            prompt.space, tokens[:cached], admission.capacity, admission.may_evict
-        )
+        try:
+            lease = self.tree.lease(
+                prompt.space, tokens[:cached], admission.capacity, admission.may_evict
+            )
+        except SavePendingError:
+            if restore:
+                self._postponed.append(restore)
+            raise
         if not lease:
             if restore:
                 restore.close()
@@ -80,9 +90,16 @@ class Lanes:
         }
         if admission.match.shared - cached >= WORTH_SHARING:  # requests are seen to part here
             prompt.marks[admission.match.shared] = Mark.SHARED
+        if prompt.marks.get(cached) is Mark.SHARED and lease.node.checkpoint:
+            self.tree.checkpoint(lease, lane, Mark.SHARED)
         if not restore:
             job.resume_at(cached)
         return True
+
+    def unpin_postponed(self) -> None:
+        """Call it once the jobs that awaited memory have tried to start again."""
+        while self._postponed:
+            self._postponed.pop().close()
 
     def restore_next(self, run: Run, wait: bool) -> None:
         """Load one saved piece, so that other replies keep flowing. Raises `LostPieceError`."""
@@ -97,8 +114,7 @@ class Lanes:
         run.position = restore.position
         self.tree.advance(run.lease, run.tokens[: run.position])
         if piece.is_checkpoint:
-            mark = Mark.SHARED if piece.kind == "shared" else Mark.REPLY
-            self.tree.checkpoint(run.lease, run.lane, mark)
+            self.checkpoint(run, Mark.SHARED if piece.kind == "shared" else Mark.REPLY)
         if run.position == restore.end:
             restore.close()
             run.restore = None
@@ -120,40 +136,47 @@ class Lanes:
         if run.position > len(prompt.tokens):
             return
         self.tree.advance(run.lease, run.tokens[: reusable_length(self._limits, run.position)])
-        if self._limits.has_checkpoints and run.position in prompt.marks:
-            self.tree.checkpoint(run.lease, run.lane, prompt.marks[run.position])
+        if not self._limits.has_checkpoints or run.lease.node.end != run.position:
+            return
+        if run.position in prompt.marks:
+            self.checkpoint(run, prompt.marks[run.position])
+        elif run.position < len(prompt.tokens):
+            self.tree.offer_milestone(run.lease, run.lane)
 
-    def release(self, run: Run) -> None:
-        """Free a run's lane, and leave what it has computed in the cache."""
-        self.runs.remove(run)
-        if run.restore:
-            run.restore.close()
-        job = run.job
-        length = run.position
-        if run.released is not None:
-            length = min(length, len(job.prompt.tokens) + run.released)
+    def checkpoint(self, run: Run, mark: Mark) -> None:
+        """Freeze a run's state. If the memory for that has to be awaited, the run stands still."""
+        try:
+            self.tree.checkpoint(run.lease, run.lane, mark)
+            run.owed_mark = None
+        except SavePendingError:
+            run.owed_mark = mark
+
+    def conclude(self, run: Run) -> None:
+        """Publish all that a run has computed. It may then owe a checkpoint."""
+        length = _useful_length(run)
         if not self._limits.deterministic:  # that mode keeps just the chunks that were published
             self.tree.advance(run.lease, run.tokens[:length])
         # A state that ran past the reply, as it does at a stop string, is of no use.
         if self._limits.has_checkpoints and run.lease.node.end == run.position:
             self._engine.trim(run.lease.sequence, run.position)
-            self.tree.checkpoint(run.lease, run.lane, Mark.REPLY)
+            self.checkpoint(run, run.owed_mark or Mark.REPLY)
+
+    def release(self, run: Run) -> None:
+        """Free a concluded run's lane, and leave its state in the cache."""
+        self.runs.remove(run)
+        if run.restore:
+            run.restore.close()
+        job = run.job
         ends_turn = job.finish is not None and job.finish.is_whole
         if not self._archive or job.prompt.slid or job.purpose is Purpose.PREPARED_CUT:
             save_up_to = 0  # slid KV is approximate, and a prepared cut may never come
         elif ends_turn:
-            save_up_to = length
+            save_up_to = _useful_length(run)
         else:
             save_up_to = len(job.prompt.tokens) - 1  # a retry will lack the unfinished reply
         self.tree.close(
             run.lease, lasting=job.prompt.lasting, save_up_to=save_up_to, ends_turn=ends_turn
         )
-
-    def saving(self) -> Iterator[None]:
-        """Each step hands the archive one piece. The tree must not change between steps."""
-        if self._archive:
-            for space, node in self.tree.unsaved():
-                yield from save(self._engine, self._archive, space, node, urgent=False)
 
     def clear(self) -> None:
         """Forget every run and state without calling the engine, which has lost them."""
@@ -162,8 +185,11 @@ class Lanes:
                 run.restore.close()
         self.runs.clear()
         self.tree.clear()
+        self.unpin_postponed()
 
-    def _save_before_eviction(self, space: str, node: Node) -> None:
-        assert self._archive
-        for _ in save(self._engine, self._archive, space, node, urgent=True):
-            pass
+
+def _useful_length(run: Run) -> int:
+    """How many of the tokens that a run has consumed its next turn will have."""
+    if run.released is None:
+        return run.position
+    return min(run.position, len(run.job.prompt.tokens) + run.released)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from ..cache.nodes import Lease
-from ..cache.prompt import Prompt
+from ..cache.prompt import Mark, Prompt
 from ..engine import Row, Sample
 from .events import Stop
 from .job import Finish, Job
@@ -34,6 +34,7 @@ class Run:
     draft: list[int] | None = None  # for its next step; None until that is decided
     uncommitted: int = 0  # tokens to keep of a drafted step that the engine has yet to commit
     question: Question | None = None
+    owed_mark: Mark | None = None  # of a checkpoint that is due here, and waits for memory
     released: int | None = None  # the same as `Stop.released`, if its text stopped it
     shifted_prompt: Prompt | None = None  # the one to queue again with
     last_step: int = 0  # the number of the last step that it was scheduled in
@@ -54,7 +55,7 @@ class Run:
 
     @property
     def can_step(self) -> bool:
-        if self.restore or self.question or self.is_leaving:
+        if self.restore or self.question or self.owed_mark or self.is_leaving:
             return False
         return len(self.tokens) <= self.capacity
 

@@ -8,11 +8,12 @@ reply's growth happens with a step in flight: admissions, prefills and drafts wa
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import takewhile
 
-from ..cache.archive import Archive, LostPieceError
+from ..cache.archive import Archive, LostPieceError, Piece
 from ..cache.prompt import Mark
+from ..cache.tree import SavePendingError
 from ..engine import CacheFullError, Engine, Row, Sampling, run_step
 from ..model.sizing import Limits
 from .admission import ComingPrefix, coming_prefix, plan_admission
@@ -31,6 +32,7 @@ from .events import (
 from .job import MOST_IDLE_JOBS, Finish, Job
 from .lanes import Lanes
 from .run import Question, Run
+from .saver import Saver
 
 Step = dict[Run, Row]
 
@@ -51,6 +53,7 @@ class Scheduler:
         self._admission_is_due = False  # whether a waiting job might start, if it were tried again
         self._events: list[tuple[Job, TokenEvent]] = []
         self.tree = self._lanes.tree
+        self._saver = Saver(engine, limits, self.tree, archive) if archive else None
         self.epoch = 0  # engine failures so far
 
     @property
@@ -112,9 +115,10 @@ class Scheduler:
         if not self._lookahead and not is_undecided:
             self._settle()
 
-    def saving(self) -> Iterator[None]:
+    def saving(self) -> Iterator[Piece]:
         """Each step hands the archive one piece. Drop the rest before the next `tick`."""
-        return self._lanes.saving()
+        if self._saver:
+            yield from self._saver.save_all()
 
     def wind_down(self) -> None:
         """Fail the running jobs, but keep what they have computed."""
@@ -124,6 +128,9 @@ class Scheduler:
             self._confirm_lookahead()
             self._engine.result()
         self._settle()
+        while self._running and self._saver:  # their last checkpoints await memory
+            self._saver.step()
+            self._settle()
 
     def recover(self) -> None:
         """After a failure no state can be trusted: fail what was running, and drop the cache."""
@@ -131,6 +138,8 @@ class Scheduler:
         for run in self._running:
             self._finish(run.job, Finish.FAILED)
         self._lanes.clear()
+        if self._saver:
+            self._saver.clear()
         self._unpublished = []
         self._lookahead = {}
         self._admission_is_due = True
@@ -152,8 +161,12 @@ class Scheduler:
         """With no step in flight: decide who runs, and launch and sample their step."""
         self._settle()
         self._yield_to_requests()
+        if self._saver:
+            self._saver.step()
         self._grow()
         self._admit()
+        if not self._lanes.awaits_memory:
+            self._lanes.unpin_postponed()
         self._restore()
         batch = self._batcher.next_batch([run for run in self._running if run.can_step])
         self._choose_drafts(list(batch))
@@ -175,7 +188,12 @@ class Scheduler:
             return
         if not all(self._decodes_again(run, row) for run, row in step.items()):
             return
-        if not all(self._lanes.reserve(run, len(run.tokens) + 1) for run in step):
+        if self._saver and self._saver.has_work:
+            return
+        try:
+            if not all(self._lanes.reserve(run, len(run.tokens) + 1) for run in step):
+                return
+        except SavePendingError:
             return
         self._lookahead = {run: Row(run.lane, (), sample=True, chained=True) for run in step}
         self._engine.launch(list(self._lookahead.values()))
@@ -253,21 +271,29 @@ class Scheduler:
         self._unpublished = []
         for run in list(self._running):
             run.uncommitted = 0
-            if run.job.finish:
-                self._release(run)
-            elif run.shifted_prompt:
-                job = run.job
-                self._release(run)
-                job.prompt = run.shifted_prompt
-                job.reached = len(job.prompt.tokens) + len(job.reply) - 1
-                self._waiting.appendleft(job)
+            if run.is_leaving:
+                self._leave(run)
+            elif run.owed_mark:
+                self._lanes.checkpoint(run, run.owed_mark)
+
+    def _leave(self, run: Run) -> None:
+        """Free the lane of a run that has ended or is to shift, once its state is in the cache."""
+        self._lanes.conclude(run)
+        if run.owed_mark:
+            return
+        self._release(run)
+        job = run.job
+        if run.shifted_prompt and not job.finish:
+            job.prompt = run.shifted_prompt
+            job.reached = len(job.prompt.tokens) + len(job.reply) - 1
+            self._waiting.appendleft(job)
 
     # Lanes and memory
 
     def _yield_to_requests(self) -> None:
         """Idle jobs run one at a time, and only while no request waits or runs."""
         for run in list(self._running):
-            if run.job.idle and self._waiting:
+            if run.job.idle and self._waiting and not run.is_leaving:
                 self._preempt(run)
         while self._idle and not self._waiting and not self._running:
             job = self._idle.popleft()
@@ -278,33 +304,42 @@ class Scheduler:
     def _grow(self) -> None:
         """Reserve more for the replies that have used their margin. The newest run yields first."""
         for run in list(self._running):
-            while run in self._running and not self._lanes.reserve(run, len(run.tokens)):
-                newest = self._running[-1]
-                if newest.question:
-                    return  # the answer may end it, and must find it running
-                self._preempt(newest)
+            if run.is_leaving:
+                continue
+            with suppress(SavePendingError):  # the run sits out the steps until then
+                while run in self._running and not self._lanes.reserve(run, len(run.tokens)):
+                    newest = self._running[-1]
+                    if newest.question or newest.is_leaving:
+                        return  # it may be about to end, and an answer must find it running
+                    self._preempt(newest)
 
     def _admit(self) -> None:
-        if not self._admission_is_due:
+        if not self._admission_is_due or self._lanes.awaits_memory:
             return
         self._admission_is_due = False
         for job in list(self._waiting):
-            if self._lanes.is_full:
-                return
             with self._failing_on_error(job):
-                self._lanes.slide(job)
-                admission = plan_admission(job, self._running, self.tree, self._limits)
-                coming = coming_prefix(job, admission, self._running, self._limits)
-                if coming:
-                    self._wait_for(coming)
-                elif self._lanes.start(job, admission) or admission.optional:
-                    self._waiting.remove(job)  # an optional job that does not fit is dropped
-                elif self._running:
-                    return  # no later job may overtake it, or a large one would starve
-                else:
-                    raise CacheFullError(
-                        f"an empty cache has no room for {admission.capacity} tokens"
-                    )
+                try:
+                    if self._lanes.is_full or not self._consider(job):
+                        return  # no later job may overtake it, or a large one would starve
+                except SavePendingError:
+                    self._admission_is_due = True
+                    return
+
+    def _consider(self, job: Job) -> bool:
+        """Start a job, or let it wait for a prefix. Returns False if it has to wait for memory."""
+        self._lanes.slide(job)
+        admission = plan_admission(job, self._running, self.tree, self._engine, self._limits)
+        coming = coming_prefix(job, admission, self._running, self._limits)
+        if coming:
+            self._wait_for(coming)
+        elif self._lanes.start(job, admission) or admission.optional:
+            self._waiting.remove(job)  # an optional job that does not fit is dropped
+        elif self._running:
+            return False
+        else:
+            raise CacheFullError(f"an empty cache has no room for {admission.capacity} tokens")
+        return True
 
     def _wait_for(self, coming: ComingPrefix) -> None:
         """Have the prefix checkpointed when it is computed, and try again after each step."""
@@ -327,6 +362,7 @@ class Scheduler:
         else:
             job.reached = run.position
         job.masks = job.masks[:1]  # the others were for a draft
+        self._lanes.conclude(run)  # nobody waits for the checkpoint that it may owe
         self._release(run)
         queue = self._idle if job.idle else self._waiting
         queue.appendleft(job)

@@ -9,7 +9,9 @@ from threading import current_thread
 
 import pytest
 
-from tests.support.harness import REMINDER, Core, system, user
+from tests.support.fake_engine import CHECKPOINT_BYTES
+from tests.support.harness import DETOURS, REMINDER, Core, system, take_detour, user
+from twinkv_common.engine import EXPORT_TOKENS
 from twinkv_server.disk import files, listing, quota
 from twinkv_server.disk.folder import Folder
 
@@ -41,6 +43,17 @@ def stored(folder, kind="*"):
     return sorted(folder.glob(f"*/*/{kind}-*"))
 
 
+def end_of(path):
+    return int(path.name.split("-")[2])
+
+
+def restorable(core, position):
+    """How much of a saved conversation serves a request that parts from it at a mark."""
+    if core.limits.has_checkpoints:
+        return position
+    return position - position % EXPORT_TOKENS
+
+
 def test_a_conversation_resumes_in_a_new_process_with_its_hidden_tokens(start, tmp_path):
     request = saved_turn(start())
     reuse = start().ask(*request).reuse
@@ -62,17 +75,85 @@ def test_nothing_crosses_models_or_tenants(start, other):
     assert (reuse.match, reuse.hidden) == ("miss", 0)
 
 
-def test_each_token_is_written_once_and_two_checkpoints_stay(start, tmp_path):
+def test_each_token_is_written_once_and_old_checkpoints_are_thinned(start, tmp_path):
     core = start()
     request = saved_turn(core)
-    for _ in range(5):
+    for _ in range(20):
         turn = core.ask(*request)
         core.save()
         request = (*request, turn.reply, GO)
+    length = len(turn.tokens) + 6
     spans = [path.name.split("-")[1:3] for path in stored(tmp_path, "kv")]
-    assert sum(int(end) - int(begin) for begin, end in spans) == len(turn.tokens) + 6
-    checkpoints = [path.name.split("-")[0] for path in stored(tmp_path, "s*")]
-    assert sorted(checkpoints) == ["shared", "state"] * core.limits.has_checkpoints
+    assert sum(int(end) - int(begin) for begin, end in spans) == length
+    assert len(stored(tmp_path, "shared")) == core.limits.has_checkpoints
+    assert len(stored(tmp_path, "state")) <= 6 + length // (6 * CHECKPOINT_BYTES)
+
+
+@pytest.mark.parametrize("restart_first", [False, True])
+@pytest.mark.parametrize("detour", DETOURS)
+def test_a_detour_deletes_nothing_that_the_next_turn_needs(start, detour, restart_first):
+    core = start()
+    history = saved_turn(core)
+    history = [*history, core.ask(*history).reply]
+    core.save()
+    if restart_first:
+        core = start()
+    take_detour(core, history, detour)
+    core.save()
+    assert start().ask(*history, GO).reuse.prefilled <= NEW_TURN
+
+
+def test_a_first_turn_can_be_sent_again_after_a_restart(start):
+    core = start()
+    first = core.ask(RULES, TASK)
+    core.save()
+    assert start().ask(RULES, TASK).reuse.restored == restorable(core, len(first.tokens) - 1)
+
+
+def test_a_system_prompt_is_saved_though_another_began_the_same_way(start):
+    core = start()
+    core.ask(system(RULES.text[:40] + "of another agent"), TASK)
+    saved_turn(core)
+    reuse = start().ask(RULES, user("something else")).reuse
+    assert reuse.restored >= restorable(core, len(RULES.text))
+
+
+def test_a_system_prompt_is_as_fresh_on_disk_as_the_conversations_that_it_begins(start, tmp_path):
+    request = saved_turn(start())
+    for path in stored(tmp_path):
+        os.utime(path, (0, 0))
+    core = start()
+    core.ask(*request)
+    core.save()
+    assert all(path.stat().st_mtime for path in stored(tmp_path, "shared"))
+
+
+@pytest.mark.parametrize("free", [0, 150, 300], ids=["admission", "growth", "checkpoint"])
+def test_an_eviction_is_saved_a_piece_at_a_time_while_a_stream_goes_on(start, free):
+    core = start(cache_bytes=8000, ctx=7000, reply_length=None)
+    old = core.ask(user("old " * 800), max_tokens=1)
+    stream = core.submit(user("stream"), max_tokens=120)
+    while not stream.job.reply:
+        core.tick()
+    spare = core.limits.cache_bytes - core.engine.used_bytes()
+    new = core.submit(user("n" * (spare - free)), max_tokens=400)
+    while not new.finish:
+        exported, streamed = core.engine.exported, len(stream.job.reply)
+        core.tick()
+        assert core.engine.exported - exported <= 1
+        assert stream.finish or len(stream.job.reply) > streamed
+    core.ask(user("z" * 6900), max_tokens=1)
+    reuse = core.ask(user("old " * 800), old.reply, GO, max_tokens=1).reuse
+    assert reuse.restored > 2000 and reuse.prefilled <= NEW_TURN
+
+
+def test_a_nearly_full_cache_saves_its_next_victim_before_anybody_waits_for_that(start):
+    core = start(cache_bytes=2400, reply_length=None)
+    core.ask(user("old " * 300), max_tokens=1)
+    core.ask(user("busy " * 110), max_tokens=100)
+    new = core.submit(user("n" * 1000))
+    core.tick()
+    assert new.job.cached is not None and core.engine.exported
 
 
 def test_an_evicted_conversation_comes_back(start):
@@ -87,7 +168,8 @@ def test_an_evicted_conversation_comes_back(start):
 def test_a_damaged_file_is_a_logged_miss(start, tmp_path, damage, caplog):
     caplog.set_level(logging.INFO, "twinkv")
     request = saved_turn(start())
-    sound = {path: path.read_bytes() for path in stored(tmp_path) if "shared" not in path.name}
+    unused = {*stored(tmp_path, "shared"), *sorted(stored(tmp_path, "state"), key=end_of)[:-1]}
+    sound = {path: path.read_bytes() for path in stored(tmp_path) if path not in unused}
     for path, data in sound.items():
         other = next(content for content in sound.values() if content != data)
         flipped = data[:-1] + bytes([data[-1] ^ 1])

@@ -68,8 +68,8 @@ def test_a_shared_system_prompt_is_reused_at_any_length(recurrent, length):
 
 def test_an_observed_fork_gets_a_checkpoint(recurrent):
     core = Core(recurrent)
-    turns = [core.ask(user("shared " * 10 + end * 30)) for end in "abc"]
-    assert turns[-1].reuse.cached == 72
+    turns = [core.ask(user("shared " * 14 + end * 30)) for end in "abc"]
+    assert turns[-1].reuse.cached == 100
 
 
 def test_subagents_and_titles_leave_the_main_conversation_warm(recurrent):
@@ -84,7 +84,7 @@ def test_subagents_and_titles_leave_the_main_conversation_warm(recurrent):
 def test_an_evicted_conversation_keeps_its_hidden_tokens_and_says_why_it_was_slow(recurrent):
     core = Core(recurrent)
     first = core.ask(user("Hi" + REMINDER))
-    list(core.scheduler.tree.evictions())
+    core.evict_all()
     turn = core.ask(user("Hi"), first.reply, GO)
     assert (turn.reuse.match, turn.reuse.hidden) == ("miss", len(REMINDER))
     assert "evicted" in turn.reuse.reason
@@ -114,7 +114,7 @@ def test_a_conversation_shrinks_from_its_end(recurrent):
         last = core.ask(*messages)
         messages += [last.reply, user("x" * 100)]
     tree = core.scheduler.tree
-    left = [tree.match("", last.tokens).resumable for _ in tree.evictions()]
+    left = [tree.match("", last.tokens).resumable for _ in iter(tree.evict, False)]
     assert left[-1] == 0
     assert all(0 <= before - after < 300 for before, after in pairwise([len(last.tokens), *left]))
 

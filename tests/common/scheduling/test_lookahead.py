@@ -113,7 +113,7 @@ def test_winding_down_with_a_step_in_flight_keeps_what_was_computed(recurrent):
 def test_a_miss_has_a_typed_cause(recurrent):
     core = Core(recurrent)
     first = core.ask(RULES, GO)
-    list(core.scheduler.tree.evictions())
+    core.evict_all()
     evicted = core.ask(RULES, GO, first.reply, GO).reuse
     edited = core.ask(RULES, user("evicted failure"), first.reply, GO).reuse
     assert ([reason.cause for reason in evicted.reasons], evicted.lost_state) == (

@@ -3,6 +3,7 @@
 import re
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,13 +14,24 @@ from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
     invariant,
-    precondition,
     rule,
     run_state_machine_as_test,
 )
 
-from tests.support.fake_engine import FakeEngine, digest
-from tests.support.harness import CLOSE, OPEN, Core, ToyTemplate, decode, system, user
+from tests.support.fake_engine import CopyingEngine, FakeEngine, digest
+from tests.support.harness import (
+    CLOSE,
+    DETOURS,
+    OPEN,
+    Core,
+    ToyTemplate,
+    decode,
+    system,
+    take_detour,
+    user,
+)
+from twinkv_common.cache.eviction import EvictionQueue
+from twinkv_common.cache.tree import SavePendingError
 from twinkv_common.errors import ContextOverflowError
 from twinkv_common.scheduling.job import Finish
 from twinkv_server.disk.folder import Folder
@@ -41,7 +53,7 @@ def visible(tokens):
 
 
 class Machine(RuleBasedStateMachine):
-    engine = FakeEngine
+    engine = None
 
     @initialize(
         recurrent=st.booleans(),
@@ -53,16 +65,17 @@ class Machine(RuleBasedStateMachine):
         draft=st.sampled_from([0, 3]),
         drafts_from_head=st.booleans(),
         on_disk=st.booleans(),
+        engine=st.sampled_from([FakeEngine, FakeEngine, CopyingEngine]),
         lookahead=st.sampled_from([True, True, False]),
         deterministic=st.sampled_from([False, False, False, True]),
     )
-    def begin(self, on_disk, **options):
+    def begin(self, on_disk, engine, **options):
         if on_disk:
             self.scratch = tempfile.TemporaryDirectory()
             options["folder"] = Folder(Path(self.scratch.name), "test", {}, 1 << 30, 1 << 30)
         if options["shift"] == "slide" and (options["recurrent"] or options["deterministic"]):
             options["shift"] = "rebuild"
-        self.core = Core(engine=self.engine, **options)
+        self.core = Core(engine=self.engine or engine, **options)
         self.exact = self.core.planner.history == "exact"
         self.turns = []
 
@@ -116,34 +129,63 @@ class Machine(RuleBasedStateMachine):
     def fall_behind_with_the_text(self, ticks):
         self.core.text_delay = ticks
 
-    @precondition(lambda self: self.core.folder and self.core.engine.fail_in is None)
+    # What has happened by now depends on the disk's threads. Hypothesis needs preconditions that
+    # never vary, so the rules below check for themselves whether they apply.
+
     @rule(
         then=st.sampled_from(["go on", "forget", "forget", "lose a file"]), pick=st.integers(0, 99)
     )
     def save(self, then, pick):
+        if not self.core.folder or self.core.engine.fail_in is not None:
+            return
         self.core.save()
         if then != "go on":
-            list(self.core.scheduler.tree.evictions())
+            self.core.evict_all()
         if then == "lose a file" and (
             paths := sorted(self.core.folder.path.glob("*/*.safetensors"))
         ):
             paths[pick % len(paths)].write_bytes(b"gone")
 
-    @precondition(lambda self: any(not turn.finish for turn in self.turns))
     @rule(pick=st.integers(0, 5))
     def cancel(self, pick):
         unfinished = [turn for turn in self.turns if not turn.finish]
-        unfinished[pick % len(unfinished)].job.cancelled = True
+        if unfinished:
+            unfinished[pick % len(unfinished)].job.cancelled = True
 
-    @precondition(lambda self: self.core.engine.fail_in is None)
     @rule()
     def evict(self):
-        next(self.core.scheduler.tree.evictions(), None)
+        if self.core.engine.fail_in is None:
+            with suppress(SavePendingError):
+                self.core.scheduler.tree.evict()
 
-    @precondition(lambda self: self.core.scheduler.epoch < 2 and len(self.turns) > 3)
     @rule(calls=st.integers(0, 12))
     def fail_soon(self, calls):
-        self.core.engine.fail_in = calls
+        if self.core.scheduler.epoch < 2 and len(self.turns) > 3:
+            self.core.engine.fail_in = calls
+
+    @rule(detour=st.sampled_from([None, *DETOURS]))
+    def hold_a_conversation_that_must_stay_warm(self, detour):
+        """Whatever the other rules have left in the cache, a live conversation comes before it."""
+        core = self.core
+        if core.limits.deterministic or core.engine.fail_in is not None or len(self.turns) < 4:
+            return
+        core.drain()
+        history = [user(f"{len(self.turns)} starts a chat")]
+        history += [core.ask(*history, max_tokens=3).reply, user("and goes on")]
+        last = core.ask(*history, max_tokens=3)
+        self.turns.append(last)
+        if detour:
+            take_detour(core, [*history, last.reply], detour)
+        following = core.ask(*history, last.reply, user("next"), max_tokens=3)
+        assert following.reuse.cached >= len(last.tokens) + len(last.job.reply) - 1, "lost"
+
+    @invariant()
+    def the_eviction_queue_is_up_to_date(self):
+        tree = self.core.scheduler.tree
+        rebuilt = EvictionQueue()
+        for node in tree.nodes():
+            rebuilt.update(node)
+        assert set(tree.queue.victims(0)) == set(rebuilt.victims(0))
 
     @invariant()
     def every_state_equals_a_cold_run_and_has_one_owner(self):
@@ -166,10 +208,17 @@ class Machine(RuleBasedStateMachine):
         if not hasattr(self, "core") or sys.exception():
             return
         self.core.engine.fail_in = None
+        shuts_down = len(self.turns) % 3 == 0  # with whatever is running, or waiting for memory
+        if shuts_down:
+            self.core.scheduler.wind_down()
+            self.core.tick()
         self.core.drain()
         assert all(turn.finish for turn in self.turns)
-        assert self.core.scheduler.epoch or Finish.FAILED not in {t.finish for t in self.turns}
-        list(self.core.scheduler.tree.evictions())
+        if not shuts_down and not self.core.scheduler.epoch:
+            assert Finish.FAILED not in {turn.finish for turn in self.turns}
+        if self.core.folder:
+            self.core.save()
+        self.core.evict_all()
         assert self.core.engine.used_bytes() == 0
         if self.core.folder:
             self.core.folder.close()
