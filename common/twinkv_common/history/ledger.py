@@ -8,14 +8,19 @@ A *place* is a position in the chain of links.
 import threading
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
+from ..tokens import common_prefix
 from .visible import Link
 
 _DEFAULT_MAX_BYTES = 256 << 20
 _LINK_BYTES = 512  # a link's Python objects and index entries, roughly
+# Requests that look alike may differ in spans or in reasoning. The newest so many stay on record.
+_MOST_RECORDS_PER_KEY = 16
+# A revision keeps alive what it replaced. Past so many times its own length, it starts afresh.
+_MOST_LINEAGE_GROWTH = 4
 
 
 class Carryover(NamedTuple):
@@ -29,13 +34,16 @@ class Carryover(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Record:
-    """A context after one reply. It stores only what it adds to the record that it continued.
+    """A context after one reply. It stores only what it adds to its parent.
 
-    It never changes, so any thread may read it.
+    A record that continues its parent keeps all its tokens, and all its links but the reply's,
+    which comes again with the spans that followed it. A *revision* was rendered afresh, and keeps
+    less. It never changes, so any thread may read it.
     """
 
     parent: "Record | None"
-    # After a parent, these start with the parent's reply again, with the spans that followed it.
+    kept_links: int  # how many of the parent's come before `new_links`
+    kept_tokens: int
     new_links: tuple[Link, ...]
     new_tokens: "array[int]"
     # How many of the context's tokens the model consumed. A truncated reply's last is not one.
@@ -49,7 +57,17 @@ class Record:
     @property
     def length(self) -> int:
         """The number of tokens in the whole context."""
-        return sum(len(record.new_tokens) for record in self.lineage())
+        return self.kept_tokens + len(self.new_tokens)
+
+    @property
+    def reply_place(self) -> int:
+        return self.kept_links + len(self.new_links) - 1
+
+    @property
+    def is_revision(self) -> bool:
+        if not self.parent:
+            return False
+        return (self.kept_links, self.kept_tokens) != (self.parent.reply_place, self.parent.length)
 
     @property
     def nbytes(self) -> int:
@@ -67,16 +85,14 @@ class Record:
         """The whole chain."""
         links: list[Link] = []
         for record in reversed(list(self.lineage())):
-            if record.parent:
-                links.pop()  # `new_links` repeats it
-            links.extend(record.new_links)
+            links[record.kept_links :] = record.new_links
         return links
 
     def tokens(self) -> list[int]:
         """The whole context."""
         tokens = array("i")
         for record in reversed(list(self.lineage())):
-            tokens += record.new_tokens
+            tokens[record.kept_tokens :] = record.new_tokens
         return tokens.tolist()
 
 
@@ -93,8 +109,11 @@ class RecordStore(Protocol):
     def save(self, record: Record) -> None:
         """Must not wait for a disk."""
 
-    def load(self, key: bytes, space: str) -> list[Record]:
-        """The records whose reply has this key, with their ancestors, placed in `space`."""
+    def discard(self, record: Record) -> None:
+        """Other records have taken this one's place. Must not wait for a disk."""
+
+    def load(self, keys: Iterable[bytes], space: str) -> list[Record]:
+        """The records of the first of these reply keys that has any, oldest first, in `space`."""
 
 
 class Ledger:
@@ -111,7 +130,9 @@ class Ledger:
         self._store = store
         self._lock = threading.Lock()
         self._by_key: dict[bytes, list[Record]] = {}  # by their reply's key, oldest first
-        self._lru: OrderedDict[Record, None] = OrderedDict()
+        # Each record in memory is in one of these two. Only evicting a leaf frees any memory.
+        self._leaves: OrderedDict[Record, None] = OrderedDict()  # least recently used first
+        self._children: Counter[Record] = Counter()
         self._known_keys: Counter[bytes] = Counter()  # of every link of every record
 
     def find(self, links: Sequence[Link], space: str = "") -> Lookup:
@@ -139,61 +160,128 @@ class Ledger:
     ) -> None:
         """Record a context. `links` and `tokens` are whole, and start with those of `parent`."""
         if parent:
-            place = len(parent.links()) - 1
+            kept_links = parent.reply_place
+            kept_tokens = parent.length
             # The context holds the parent's reply as sampled, whatever the request left of it.
-            reply = replace(parent.reply, trailing_digests=links[place].trailing_digests)
-            links = [reply, *links[place + 1 :]]
-            tokens = tokens[parent.length :]
+            reply = replace(parent.reply, trailing_digests=links[kept_links].trailing_digests)
+            new_links = (reply, *links[kept_links + 1 :])
+        else:
+            parent, kept_links, kept_tokens = self._find_base(links, tokens)
+            new_links = tuple(links[kept_links:])
         record = Record(
             parent=parent,
-            new_links=tuple(links),
-            new_tokens=array("i", tokens),
+            kept_links=kept_links,
+            kept_tokens=kept_tokens,
+            new_links=new_links,
+            new_tokens=array("i", tokens[kept_tokens:]),
             computed=computed,
             carryover=carryover,
         )
-        self._insert(record)
         if self._store:
-            self._store.save(record)
+            self._store.save(record)  # before the records that it displaces are discarded
+        self._insert(record)
+
+    def _find_base(self, links: Sequence[Link], tokens: Sequence[int]) -> "_Base":
+        """What a context that was rendered afresh can share with its conversation's last record."""
+        with self._lock:
+            known = (link.key for link in reversed(links[:-1]) if link.key in self._by_key)
+            key = next(known, None)
+            if key is None:
+                return _Base()
+            record = self._by_key[key][-1]
+        stored_tokens = sum(len(ancestor.new_tokens) for ancestor in record.lineage())
+        if stored_tokens > _MOST_LINEAGE_GROWTH * len(tokens):
+            return _Base()
+        kept_links = 0
+        for held, sent in zip(record.links()[:-1], links, strict=False):
+            if _content(held) != _content(sent):
+                break
+            kept_links += 1
+        return _Base(record, kept_links, common_prefix(record.tokens(), list(tokens)))
 
     def _load_longest(self, links: Sequence[Link], space: str) -> None:
         """Bring in the stored records of the latest reply that has any, unless memory has them."""
         if not self._store:
             return
+        keys = []
         for link in reversed(links):
-            if link.is_reply and link.key not in self._by_key:
-                for record in self._store.load(link.key, space):
-                    self._insert(record)
             if link.key in self._by_key:
-                return
+                break
+            if link.is_reply:
+                keys.append(link.key)
+        for record in self._store.load(keys, space):
+            self._insert(record)
 
     def _insert(self, record: Record) -> None:
         with self._lock:
-            # An ancestor counts as used after its descendants. So the least recently used record
-            # is nobody's parent, and evicting it frees its memory.
-            for used in record.lineage():
-                if used not in self._lru:
-                    self._index(used)
-                self._lru.move_to_end(used)
+            absent = []
+            for ancestor in record.lineage():
+                if ancestor in self._leaves or ancestor in self._children:
+                    break
+                absent.append(ancestor)
+            for ancestor in reversed(absent):
+                self._hold(ancestor)
+            for ancestor in reversed(absent[1:]):
+                self._list(ancestor)
+            # Of records that hold the same, `_choose` takes only the newest.
+            for other in list(self._by_key.get(record.reply.key, ())):
+                if other is not record and _holds_the_same(other, record):
+                    self._displace(other)
+            self._list(record)
             while self.nbytes > self._max_bytes:
-                self._evict(next(iter(self._lru)))
+                self._evict(next(iter(self._leaves)))
 
-    def _index(self, record: Record) -> None:
-        self._lru[record] = None
-        self._by_key.setdefault(record.reply.key, []).append(record)
+    def _hold(self, record: Record) -> None:
+        self._leaves[record] = None
+        if record.parent:
+            self._leaves.pop(record.parent, None)
+            self._children[record.parent] += 1
         self._known_keys.update(link.key for link in record.new_links)
         self.nbytes += record.nbytes
 
-    def _evict(self, record: Record) -> None:
-        del self._lru[record]
-        same_key = self._by_key[record.reply.key]
-        same_key.remove(record)
-        if not same_key:
-            del self._by_key[record.reply.key]
-        for link in record.new_links:
+    def _list(self, record: Record) -> None:
+        """Let requests find a record."""
+        same_key = self._by_key.setdefault(record.reply.key, [])
+        if record not in same_key:
+            same_key.append(record)
+        if len(same_key) > _MOST_RECORDS_PER_KEY:
+            self._displace(same_key[0])
+
+    def _is_listed(self, record: Record) -> bool:
+        return record in self._by_key.get(record.reply.key, ())
+
+    def _unlist(self, record: Record) -> None:
+        if self._is_listed(record):
+            self._by_key[record.reply.key].remove(record)
+            if not self._by_key[record.reply.key]:
+                del self._by_key[record.reply.key]
+
+    def _displace(self, record: Record) -> None:
+        """Give up a record for good. It goes once no other is built on it."""
+        self._unlist(record)
+        for unwanted in record.lineage():
+            if unwanted not in self._leaves or self._is_listed(unwanted):
+                return
+            self._evict(unwanted)
+            if self._store:
+                self._store.discard(unwanted)
+
+    def _evict(self, leaf: Record) -> None:
+        del self._leaves[leaf]
+        self._unlist(leaf)
+        for link in leaf.new_links:
             self._known_keys[link.key] -= 1
             if self._known_keys[link.key] == 0:
                 del self._known_keys[link.key]
-        self.nbytes -= record.nbytes
+        self.nbytes -= leaf.nbytes
+        parent = leaf.parent
+        if parent:
+            self._children[parent] -= 1
+            if self._children[parent] == 0:
+                del self._children[parent]
+                # The parent was last used no later than its last child.
+                self._leaves[parent] = None
+                self._leaves.move_to_end(parent, last=False)
 
     def _explain_unknown_history(self, links: Sequence[Link]) -> str | None:
         """Names the first link that no record has, if the request's history goes on past it."""
@@ -213,6 +301,26 @@ class Ledger:
 def message_name(link: Link) -> str:
     """What a report calls the link's message."""
     return link.origin or f"messages[{link.index or 0}]"
+
+
+class _Base(NamedTuple):
+    """A parent, and how much of it a new record keeps."""
+
+    record: Record | None = None
+    kept_links: int = 0
+    kept_tokens: int = 0
+
+
+def _content(link: Link) -> tuple[object, ...]:
+    """All that `_compare` reads of a record's link, besides the key."""
+    return link.droppable_digests, link.trailing_digests, link.verbatim
+
+
+def _holds_the_same(one: Record, other: Record) -> bool:
+    """Whether two records of one key cover the same requests, and hide the same from them."""
+    if one.carryover.cut != other.carryover.cut:
+        return False
+    return list(map(_content, one.links())) == list(map(_content, other.links()))
 
 
 class _Hidden(NamedTuple):

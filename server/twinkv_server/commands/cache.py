@@ -64,14 +64,15 @@ def cache(action: str, disk_cache: int | None, older_than: int | None) -> None:
 def _list(root: Path, entries: list[quota.Entry]) -> None:
     table = Table.grid(Column(justify="right"), Column(justify="right"), padding=(0, 2))
     for folder in sorted(root.glob("*")):
-        own = [entry for entry in entries if entry.path.is_relative_to(folder)]
-        if not own:
+        own = [entry for entry in entries if f"{entry.path}/".startswith(f"{folder}/")]
+        files = [entry for entry in own if not entry.is_folder]
+        if not files:
             continue
-        last_used = datetime.fromtimestamp(max(entry.used_ns for entry in own) / 1e9)
+        last_used = datetime.fromtimestamp(max(entry.used_ns for entry in files) / 1e9)
         add_row(
             table,
             f"{show_bytes(_total_bytes(own)):>10}",
-            f"{len(own):6} files",
+            f"{len(files):6} files",
             f"used {last_used:%Y-%m-%d %H:%M}",
             _describe(folder),
         )
@@ -92,10 +93,10 @@ def _prune(entries: list[quota.Entry], max_bytes: int | None, max_days: int | No
 
 def _clear(root: Path, entries: list[quota.Entry]) -> int:
     """Returns the bytes that are left."""
-    left = quota.prune(entries, 0)
+    quota.prune(entries, 0)
     for folder in root.glob("*"):
         shutil.rmtree(folder, ignore_errors=True)
-    return left
+    return _total_bytes(quota.scan(root))
 
 
 def _total_bytes(entries: list[quota.Entry]) -> int:

@@ -25,8 +25,8 @@ class DamagedError(Exception):
     """The file is not what was written to its path."""
 
 
-def write(path: Path, arrays: Arrays, about: Any = None) -> None:
-    """There is no fsync, since a file that a power cut has torn fails its checksum."""
+def write(path: Path, arrays: Arrays, about: Any = None) -> int:
+    """Returns the file's length. There is no fsync, since a torn file fails its checksum."""
     metadata = {
         "twinkv": str(VERSION),
         "checksum": _BLANK_CHECKSUM.decode(),
@@ -35,6 +35,7 @@ def write(path: Path, arrays: Arrays, about: Any = None) -> None:
     data = safetensors.numpy.save(dict(arrays), metadata)
     before, _blank, after = _split_at_checksum(data)
     write_private(path, before, _checksum(path, before, after), after)
+    return len(data)
 
 
 def read(path: Path) -> tuple[Arrays, Any]:
@@ -47,7 +48,7 @@ def read(path: Path) -> tuple[Arrays, Any]:
     return safetensors.numpy.load(data), _parse_about(header)
 
 
-def peek_about(path: Path) -> Any:
+def peek_about(path: str) -> Any:
     """A file's `about`, from its header alone and so unchecked. None if it cannot be read."""
     try:
         # Whatever has the name may be a link or a pipe, which must not be followed or waited for.
@@ -58,11 +59,6 @@ def peek_about(path: Path) -> Any:
             return _parse_about(file.read(length))
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return None
-
-
-def is_record(name: str) -> bool:
-    """Whether a file of this name holds a ledger record."""
-    return name.startswith("record-") and name.endswith(".safetensors")
 
 
 def write_private(path: Path, *parts: bytes | memoryview) -> None:

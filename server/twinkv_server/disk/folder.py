@@ -6,7 +6,6 @@ Files never change and are named by their content, so servers share a folder wit
 import errno
 import json
 import logging
-import math
 import os
 import shutil
 import threading
@@ -23,17 +22,25 @@ import psutil
 from twinkv_common.engine import Arrays
 
 from . import files, quota
-from .listing import STALE_SECONDS, Listing
+from .listing import Listing
 
 log = logging.getLogger("twinkv")
 
 _LEFT_FREE_BYTES = 1 << 30  # of the disk, for the user's other programs
 _IDLE_BACKLOG_BYTES = 256 << 20  # an idle save waits while more than this is queued
 _HEADER_BYTES = 1024  # more than a file's header takes, besides its `about`
+_BLOCK_BYTES = 4096
+
+
+class RateLimitedError(Exception):
+    """The write rate does not allow a file yet."""
 
 
 class Folder:
-    """The device thread may queue writes and pin files. Other threads make the disk's calls."""
+    """The device thread may queue writes and pin files. Other threads make the disk's calls.
+
+    Files go by their names, as in `names.py`.
+    """
 
     def __init__(
         self, root: Path, binding: str, about: Any, quota_bytes: int, hourly_bytes: int
@@ -42,65 +49,87 @@ class Folder:
         self.listing = Listing(self.path)
         self.quota_bytes = quota_bytes
         self.saving = True  # False once the disk has refused a write
-        self.used = 0  # bytes under the root, by all models
         self.written = 0  # bytes, by this server
         self._root = root
         self._about = json.dumps(about).encode()
-        self._scanned_at = -math.inf
+        self._prefix = f"{self.path}/"
+        self._after_lifting: list[Callable[[], None]] = []
+        # Only the writer's thread changes these two.
+        self._inventory = quota.Inventory(on_gone=self._forget_path)
+        self._sweep = quota.Sweep(root, self._inventory, quota_bytes)
 
         self._changed = threading.Condition()  # guards the fields below
         self._hourly_bytes = hourly_bytes
         self._allowance = float(hourly_bytes)  # what the write rate permits now
         self._refilled_at = time.monotonic()
-        self._queued: dict[Path, Arrays] = {}
+        self._queued: dict[str, Arrays] = {}
         self._backlog_bytes = 0
         # States that are being evicted wait in memory for their turn.
         self._most_backlog_bytes = max(psutil.virtual_memory().available // 8, _IDLE_BACKLOG_BYTES)
-        self._pinned: Counter[Path] = Counter()
+        self._pinned: Counter[str] = Counter()  # paths
 
         self._writer = ThreadPoolExecutor(1, "twinkv-disk")
         self.later(self._make_space, 0)
 
-    def names(self, group: str) -> set[str]:
-        """What a subfolder holds now."""
-        self.listing.refresh(group)
-        return self.listing.known(group)
+    @property
+    def used(self) -> int:
+        """The bytes under the root, by all models."""
+        return self._inventory.used
 
-    def read(self, path: Path) -> tuple[Arrays, Any] | None:
+    def oldest_first(self, group: str) -> list[str]:
+        """The names in a subfolder now, by time of last use."""
+        self.listing.refresh(group)
+        dated = []
+        for file in self.listing.files(group):
+            name = f"{group}/{file}"
+            with suppress(OSError):
+                dated.append((os.lstat(self._prefix + name).st_mtime_ns, name))
+        return [name for _, name in sorted(dated)]
+
+    def exists(self, name: str) -> bool:
+        """Whether the disk itself has a file or a subfolder."""
+        return os.path.exists(self._prefix + name)
+
+    def read(self, name: str) -> tuple[Arrays, Any] | None:
         """A file's arrays and `about`. None, and a line in the log, if it cannot be trusted."""
-        queued = self._queued.get(path)
+        queued = self._queued.get(name)
         if queued:
             return queued, None
+        path = self.path / name
         try:
             return files.read(path)
         except FileNotFoundError:
             log.info("disk cache: %s has been pruned", path.name)
             if not path.is_symlink():
-                self.listing.forget(path)
+                self.listing.forget(name)
                 return None
         except Exception as error:  # whatever is in the file, it is only a miss
             log.warning("disk cache: %s is not used (%s)", path, error)
             if _is_transient(error):
-                self.listing.forget(path, unreadable=True)
+                self.listing.forget(name, unreadable=True)
                 return None
         try:
-            self.delete(path)
+            path.unlink(missing_ok=True)
         except OSError:
-            self.listing.forget(path, unreadable=True)
+            self.listing.forget(name, unreadable=True)
+        else:
+            self.listing.forget(name)
+            self.later(self._inventory.update, str(path))
         return None
 
-    def delete(self, path: Path) -> None:
-        path.unlink(missing_ok=True)
-        self.listing.forget(path)
+    def delete(self, name: str) -> None:
+        """A record stays if it has a child. Only the writer's thread may call this."""
+        if not self._inventory.has_child(self._prefix + name):
+            self._inventory.delete(self._prefix + name)
 
-    def pin(self, paths: Iterable[Path]) -> None:
+    def pin(self, names: Iterable[str]) -> None:
         """Spare files from the quota, until as many calls of `unpin`."""
         with self._changed:
-            self._pinned += Counter(paths)
+            self._pinned += Counter(self._prefix + name for name in names)
 
-    def unpin(self, paths: Iterable[Path]) -> None:
+    def unpin(self, names: Iterable[str]) -> None:
         with self._changed:
-            self._pinned -= Counter(paths)
+            self._pinned -= Counter(self._prefix + name for name in names)
 
     @property
     def is_behind(self) -> bool:
@@ -109,51 +138,57 @@ class Folder:
     def can_write(self, size: int, urgent: bool) -> bool:
         """Whether the write rate and the backlog allow `size` more bytes."""
         with self._changed:
-            now = time.monotonic()
-            earned = (now - self._refilled_at) * self._hourly_bytes / 3600
-            self._allowance = min(self._allowance + earned, self._hourly_bytes)
-            self._refilled_at = now
             if not urgent:
                 self._changed.wait_for(lambda: not self.is_behind, 1)
             has_backlog_space = self._backlog_bytes < self._most_backlog_bytes
-            return self.saving and size <= self._allowance and has_backlog_space
+            return self.saving and has_backlog_space and self._rate_allows(size)
 
     def lift_rate(self) -> None:
         """End the limit on the write rate, for the last save."""
         with self._changed:
             self._hourly_bytes = 1 << 62
             self._allowance = self._hourly_bytes
+        for task in self._after_lifting:
+            self.later(task)
 
-    def write(self, path: Path, arrays: Arrays, used_ns: int) -> None:
+    def after_lifting_rate(self, task: Callable[[], None]) -> None:
+        """Have the writer's thread run a task after `lift_rate`."""
+        self._after_lifting.append(task)
+
+    def write(self, name: str, arrays: Arrays, used_ns: int) -> None:
         """Queue a file, which can be listed and read at once."""
         size = _size(arrays)
         with self._changed:
-            if not self.saving or path in self._queued:
+            if not self.saving or name in self._queued:
                 return
-            self._queued[path] = arrays
+            self._queued[name] = arrays
             self._backlog_bytes += size
             self._allowance -= size
-            self.listing.add_queued(path)
-        self.later(self._write_queued, path, used_ns)
+            self.listing.add_queued(name)
+        self.later(self._write_queued, name, used_ns)
 
-    def write_now(self, path: Path, arrays: Arrays, about: Any) -> bool:
-        """Returns whether the quota allowed it. Only the writer's thread may call this."""
-        most_bytes = _size(arrays) + 2 * len(json.dumps(about)) + _HEADER_BYTES
-        if not self.saving or not self._make_space(most_bytes):
+    def write_now(self, name: str, arrays: Arrays, about: Any) -> bool:
+        """Returns whether the quota allowed it. Only the writer's thread may call this.
+
+        Raises `RateLimitedError` if it is too soon.
+        """
+        size = _most_file_bytes(arrays, about)
+        with self._changed:
+            if not self._rate_allows(size):
+                raise RateLimitedError
+            self._allowance -= size
+        return self._write_file(name, arrays, about, time.time_ns())
+
+    def touch(self, name: str, used_ns: int) -> bool:
+        """Mark a file as used. Returns whether it is there."""
+        try:
+            os.utime(self._prefix + name, ns=(used_ns, used_ns))
+        except FileNotFoundError:  # another server pruned it, so the next save writes it again
+            self.listing.forget(name)
             return False
-        files.write(path, arrays, about)
-        self.listing.mark_readable(path)
-        size = path.stat().st_size
-        self.used += size
-        self.written += size
+        except OSError:
+            return self.exists(name)
         return True
-
-    def touch(self, path: Path, used_ns: int) -> None:
-        with suppress(OSError):
-            try:
-                os.utime(path, ns=(used_ns, used_ns))
-            except FileNotFoundError:  # another server pruned it, so the next save writes it again
-                self.listing.forget(path)
 
     def later(self, task: Callable[..., object], *arguments: Any) -> None:
         """Run a task on the writer's thread, after the writes so far."""
@@ -176,40 +211,59 @@ class Folder:
                 log.warning("saving to %s is now off: %s", self._root, error.strerror)
                 self.saving = False
 
-    def _write_queued(self, path: Path, used_ns: int) -> None:
-        arrays = self._queued[path]
+    def _rate_allows(self, size: int) -> bool:
+        now = time.monotonic()
+        earned = (now - self._refilled_at) * self._hourly_bytes / 3600
+        self._allowance = min(self._allowance + earned, self._hourly_bytes)
+        self._refilled_at = now
+        return size <= self._allowance
+
+    def _write_queued(self, name: str, used_ns: int) -> None:
+        arrays = self._queued[name]
         written = False
         try:
-            written = self.write_now(path, arrays, None)
-            self.touch(path, used_ns)
+            written = self._write_file(name, arrays, None, used_ns)
         finally:
             with self._changed:
-                del self._queued[path]
-                self.listing.end_queued(path, written)
+                del self._queued[name]
+                self.listing.end_queued(name, written)
                 self._backlog_bytes -= _size(arrays)
                 self._changed.notify_all()
 
+    def _write_file(self, name: str, arrays: Arrays, about: Any, used_ns: int) -> bool:
+        # The file's last block may be nearly empty, and the file may need a new subfolder.
+        most_bytes = _most_file_bytes(arrays, about) + 2 * _BLOCK_BYTES
+        if not self.saving or not self._make_space(most_bytes):
+            return False
+        path = self.path / name
+        self.written += files.write(path, arrays, about)
+        self.listing.mark_readable(name)
+        self.touch(name, used_ns)
+        for changed in (path, path.parent, self.path):
+            self._inventory.update(str(changed))
+        return True
+
     def _make_space(self, size: int) -> bool:
         """Prune as needed. Returns whether `size` more bytes are within the quota."""
-        if not (self.path / quota.ABOUT_FILE).exists():
+        if not self.exists(quota.ABOUT_FILE):
             files.write_private(self.path / quota.ABOUT_FILE, self._about)
-        is_stale = time.monotonic() > self._scanned_at + STALE_SECONDS
-        if is_stale or self.used + size > self.quota_bytes:
-            entries = quota.scan(self._root)
-            self._scanned_at = time.monotonic()
-            self.used = sum(entry.size for entry in entries)
-            if size <= self.quota_bytes < self.used + size:
-                self._prune(entries, size)
+        if size > self.quota_bytes:
+            return False
+        self._sweep.advance(size)
+        if self.used + size > self.quota_bytes:
+            self._inventory.prune(self.quota_bytes - size, spared=self._pinned)
         if shutil.disk_usage(self._root).free < size + _LEFT_FREE_BYTES:
             raise OSError(errno.ENOSPC, "the disk has under 1 GiB free")
         return self.used + size <= self.quota_bytes
 
-    def _prune(self, entries: list[quota.Entry], size: int) -> None:
-        # A twentieth more than is needed goes, so that the next write needs no scan.
-        target = max(self.quota_bytes - size - self.quota_bytes // 20, 0)
-        with self._changed:
-            pinned = set(self._pinned)
-        self.used = quota.prune(entries, target, pinned, on_delete=self.listing.forget)
+    def _forget_path(self, path: str) -> None:
+        if path.startswith(self._prefix):
+            self.listing.forget(path.removeprefix(self._prefix))
+
+
+def _most_file_bytes(arrays: Arrays, about: Any) -> int:
+    """The `about` is JSON within JSON, so at worst each of its characters is escaped."""
+    return _size(arrays) + 2 * len(json.dumps(about)) + _HEADER_BYTES
 
 
 def _size(arrays: Arrays) -> int:

@@ -5,8 +5,11 @@ import json
 import threading
 import time
 from array import array
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 import numpy as np
 
@@ -14,17 +17,18 @@ from twinkv_common.engine import Arrays
 from twinkv_common.history.ledger import Carryover, Record
 from twinkv_common.history.visible import Link
 
-from . import files
-from .folder import Folder
+from . import names
+from .folder import Folder, RateLimitedError
 
 _ANCESTORS_CHECKED_PER_TURN = 4
+_MOST_WAITING = 10_000  # records; one that is left out is still written with its next descendant
 
 
 class Records:
-    """The core's `RecordStore`. A record's name is its file's path within the folder.
+    """The core's `RecordStore`.
 
-    Any thread may call `save`, whose work is done on the folder's writer thread. `load` reads
-    files, so it belongs on the thread pool.
+    Any thread may call `save` and `discard`, whose work is done on the folder's writer thread.
+    `load` reads files, so it belongs on the thread pool.
     """
 
     def __init__(self, folder: Folder) -> None:
@@ -34,29 +38,57 @@ class Records:
         self._by_name: WeakValueDictionary[str, Record] = WeakValueDictionary()
         # For a saved record, the ancestor at which the next turn resumes the checks.
         self._next_to_check: WeakKeyDictionary[Record, Record] = WeakKeyDictionary()
+        self._waiting: deque[ref[Record]] = deque(maxlen=_MOST_WAITING)  # for the write rate
+        folder.after_lifting_rate(self._write_waiting)
 
     def save(self, record: Record) -> None:
         self._folder.later(self._save, record)
 
-    def load(self, key: bytes, space: str) -> list[Record]:
-        records = []
-        for file_name in sorted(self._folder.names(key.hex())):
-            if not files.is_record(file_name):
-                continue
-            record = self._load_with_ancestors(f"{key.hex()}/{file_name}", space)
-            if record:
-                records.append(record)
-        return records
+    def discard(self, record: Record) -> None:
+        self._folder.later(self._discard, record)
+
+    def load(self, keys: Iterable[bytes], space: str) -> list[Record]:
+        broken: set[str] = set()
+        for key in keys:
+            records = []
+            for name in filter(names.is_record, self._folder.oldest_first(key.hex())):
+                record = self._load_with_ancestors(name, space, broken)
+                if record:
+                    records.append(record)
+            if records:
+                return records
+        return []
 
     def _save(self, record: Record) -> None:
-        if self._write_with_ancestors(record):
-            self._check_some_ancestors(record)
+        self._waiting.append(ref(record))
+        self._write_waiting()
+
+    def _write_waiting(self) -> None:
+        while self._waiting:
+            record = self._waiting.popleft()()
+            if not record:
+                continue
+            try:
+                if self._write_with_ancestors(record):
+                    with suppress(RateLimitedError):
+                        self._check_some_ancestors(record)
+            except RateLimitedError:
+                self._waiting.appendleft(ref(record))
+                return
+
+    def _discard(self, record: Record) -> None:
+        with self._lock:
+            name = self._names.get(record)
+            # An identical record that came later has taken over the file.
+            if name is None or self._by_name.get(name) is not record:
+                return
+        self._folder.delete(name)
 
     def _write_with_ancestors(self, record: Record) -> bool:
         """Write what is missing from a record back to its nearest ancestor that has a file.
 
         The quota prunes a record only after its descendants, so that ancestor's own are there too.
-        Returns False if the folder refuses a file.
+        Returns False if the quota refuses a file, and raises if the write rate does.
         """
         missing = []
         for ancestor in record.lineage():
@@ -65,11 +97,7 @@ class Records:
                 self._touch(ancestor)
                 break
             missing.append(ancestor)
-        for absent in reversed(missing):
-            if not self._write(absent):
-                return False
-            self._touch(absent)
-        return True
+        return all(self._write(absent) for absent in reversed(missing))
 
     def _check_some_ancestors(self, record: Record) -> None:
         """Each turn checks the next few ancestors, and starts again when it has reached the first.
@@ -97,15 +125,21 @@ class Records:
         name = self._name_of(record)
         if name is None:
             digest = hashlib.sha256(json.dumps(about).encode() + tokens.tobytes()).hexdigest()
-            name = f"{record.reply.key.hex()}/record-{digest[:32]}.safetensors"
-        if not self._folder.write_now(self._folder.path / name, {"tokens": tokens}, about):
+            # A descendant of a revision cannot be read without it, so it is named as one too.
+            is_revision = record.is_revision or names.is_revision(parent_name or "")
+            name = f"{record.reply.key.hex()}/{names.record_file(digest[:32], is_revision)}"
+        if not self._folder.write_now(name, {"tokens": tokens}, about):
             return False
         self._remember(record, name)
         return True
 
-    def _load_with_ancestors(self, name: str, space: str) -> Record | None:
-        """None if the file of the record or of an ancestor is missing or damaged."""
-        unbuilt = []  # the files back to the nearest record that is in memory
+    def _load_with_ancestors(self, name: str, space: str, broken: set[str]) -> Record | None:
+        """None if the file of the record or of an ancestor is missing or damaged.
+
+        `broken` gathers the names of such records, so that no file is read twice in one search.
+        """
+        # The files back to the nearest record that is in memory.
+        unbuilt: list[tuple[str, Arrays, Any]] = []
         record = None
         next_name: str | None = name
         while next_name:
@@ -113,8 +147,10 @@ class Records:
                 record = self._by_name.get(next_name)
             if record:
                 break
-            content = self._folder.read(self._folder.path / next_name)
+            content = None if next_name in broken else self._folder.read(next_name)
             if content is None:
+                broken.add(next_name)
+                broken.update(own_name for own_name, _, _ in unbuilt)
                 return None
             arrays, about = content
             unbuilt.append((next_name, arrays, about))
@@ -126,12 +162,12 @@ class Records:
 
     def _has_file(self, record: Record) -> bool:
         name = self._name_of(record)
-        return name is not None and (self._folder.path / name).exists()
+        return name is not None and self._folder.exists(name)
 
     def _touch(self, record: Record) -> None:
         name = self._name_of(record)
         if name is not None:
-            self._folder.touch(self._folder.path / name, time.time_ns())
+            self._folder.touch(name, time.time_ns())
 
     def _name_of(self, record: Record) -> str | None:
         with self._lock:
@@ -146,13 +182,16 @@ class Records:
 def _record_to_json(record: Record, parent_name: str | None) -> dict[str, Any]:
     """This JSON is hashed into the file's name, so even the order of its keys is fixed."""
     next_cut = record.carryover.next_cut
-    return {
+    about: dict[str, Any] = {
         "parent": parent_name,
         "computed": record.computed,
         "cut": sorted(record.carryover.cut),
         "next_cut": None if next_cut is None else sorted(next_cut),
         "links": [_link_to_json(link) for link in record.new_links],
     }
+    if record.is_revision:
+        about |= {"kept_links": record.kept_links, "kept_tokens": record.kept_tokens}
+    return about
 
 
 def _record_from_file(
@@ -163,6 +202,8 @@ def _record_from_file(
         next_cut = frozenset(about["next_cut"])
     return Record(
         parent=parent,
+        kept_links=about.get("kept_links", parent.reply_place if parent else 0),
+        kept_tokens=about.get("kept_tokens", parent.length if parent else 0),
         new_links=tuple(_link_from_json(link) for link in about["links"]),
         new_tokens=array("i", arrays["tokens"].tolist()),
         computed=about["computed"],

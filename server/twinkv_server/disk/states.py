@@ -1,28 +1,20 @@
 """The core's `Archive`. The folder is its own index, with a subfolder for each block of tokens."""
 
 import hashlib
-import re
+import struct
 import time
 from collections import deque
 from collections.abc import Iterable
 from concurrent import futures
-from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
-
-from twinkv_common.cache.archive import (
-    LostPieceError,
-    Piece,
-    PieceKind,
-    block_starts,
-    contiguous_kv,
-)
+from twinkv_common.cache.archive import LostPieceError, Piece, block_starts, contiguous_kv
 from twinkv_common.engine import EXPORT_TOKENS, Arrays
 
 from .folder import Folder
+from .names import piece_file
 
-_FILE_NAME = re.compile(r"(kv|state|shared)-([0-9]+)-([0-9]+)-[0-9a-f]{32}\.safetensors")
+_TOKEN_BYTES = 4  # as a token is hashed
 _READ_AHEAD = 4  # pieces
 _READ_WAIT_SECONDS = 0.02
 _MOST_OF_QUOTA = 0.9  # that one conversation may take
@@ -52,40 +44,33 @@ class _SavedPrefix:
     def __init__(self, states: States, space: str, tokens: list[int]) -> None:
         self._states = states
         self._folder = states.folder
-        self._tokens = np.array(tokens, "<i4")
-        self._anchors = [_digest(space.encode())]  # for each block, a hash of all before it
+        self._length = len(tokens)
+        self._packed = struct.pack(f"<{len(tokens)}i", *tokens)
+        # By position, a hash of all the tokens before it. The writer's thread adds to it too.
+        self._keys = {0: _digest(space.encode())}
         self._now_ns = time.time_ns()
 
     def refresh(self) -> None:
         """List each block's subfolder up to the first gap in the KV, and all that were known."""
         listing = self._folder.listing
         is_past_gap = False
-        for start in block_starts(0, len(self._tokens)):
-            group = self._anchor(start)
+        for start in block_starts(0, self._length):
+            group = self._key(start)
             if is_past_gap:
-                if listing.known(group):  # whatever made the gap may have deleted these too
-                    listing.refresh(group)
+                if group in listing:  # whatever made the gap may have deleted these too
+                    self._refresh_block(start)
             # A long conversation's turns come quickly, and its whole blocks rarely change.
             elif not listing.is_fresh(group) or not self._is_whole(start):
-                listing.refresh(group)
+                self._refresh_block(start)
                 is_past_gap = not self._is_whole(start)
 
     def block(self, start: int) -> list[Piece]:
-        end = min(start + EXPORT_TOKENS, len(self._tokens))
-        pieces = []
-        for name in sorted(self._folder.listing.known(self._anchor(start))):
-            found = _FILE_NAME.fullmatch(name)
-            if not found:
-                continue
-            piece = Piece(cast(PieceKind, found[1]), int(found[2]), int(found[3]))
-            # Other conversations that part from this one within the block share its subfolder.
-            if start < piece.end <= end and self._file_name(piece) == name:
-                pieces.append(piece)
-        return pieces
+        ends = range(start + 1, min(start + EXPORT_TOKENS, self._length) + 1)
+        return self._folder.listing.pieces(self._key(start), ends, self._key)
 
     def read(self, pieces: list[Piece]) -> "_Reading":
         self._folder.later(self._touch, pieces)
-        return _Reading(self._states, {piece: self._path(piece) for piece in pieces})
+        return _Reading(self._states, {piece: self._name(piece) for piece in pieces})
 
     def can_write(self, piece: Piece, urgent: bool) -> bool:
         states = self._states
@@ -98,58 +83,76 @@ class _SavedPrefix:
         return self._folder.can_write((piece.end - piece.start) * states.token_bytes, urgent)
 
     def write(self, piece: Piece, arrays: Arrays) -> None:
-        self._folder.write(self._path(piece), arrays, self._used_ns(piece))
+        self._folder.write(self._name(piece), arrays, self._used_ns(piece))
 
     def keep(self, pieces: list[Piece], superseded: list[Piece]) -> None:
         def tidy() -> None:
-            self._touch(pieces)
-            if superseded and all(self._path(piece).exists() for piece in pieces):
+            if self._touch(pieces):
                 for piece in superseded:
-                    self._folder.delete(self._path(piece))
+                    self._folder.delete(self._name(piece))
 
         self._folder.later(tidy)
+
+    def _refresh_block(self, start: int) -> None:
+        """Chats that part within a block share its subfolder, so a crowded one is seldom listed.
+
+        Meanwhile another server's new files in it are missed only if they lead no further.
+        """
+        listing = self._folder.listing
+        group = self._key(start)
+        if listing.is_resting(group):
+            for name in map(self._name, self.block(start)):
+                if not self._folder.exists(name):
+                    listing.forget(name)
+            end = start + EXPORT_TOKENS
+            if end >= self._length or self._is_whole(start):
+                return
+            if not self._folder.exists(self._key(end)):
+                return
+        listing.refresh(group)
 
     def _is_whole(self, start: int) -> bool:
         kv = contiguous_kv(self.block(start), start)
         return bool(kv) and kv[-1].end == start + EXPORT_TOKENS
 
-    def _touch(self, pieces: Iterable[Piece]) -> None:
-        for piece in pieces:
-            self._folder.touch(self._path(piece), self._used_ns(piece))
+    def _touch(self, pieces: Iterable[Piece]) -> bool:
+        """Returns whether they are all on the disk."""
+        found = [self._folder.touch(self._name(piece), self._used_ns(piece)) for piece in pieces]
+        return all(found)
 
     def _used_ns(self, piece: Piece) -> int:
         """Later tokens count as older, so that the quota shortens a conversation from its end."""
         return self._now_ns - 100 * piece.end
 
-    def _path(self, piece: Piece) -> Path:
-        return self._folder.path / self._anchor(_block_of(piece)) / self._file_name(piece)
+    def _name(self, piece: Piece) -> str:
+        return f"{self._key(_block_of(piece.end))}/{piece_file(piece, self._key(piece.end))}"
 
-    def _file_name(self, piece: Piece) -> str:
-        key = self._key(_block_of(piece), piece.end)
-        return f"{piece.kind}-{piece.start}-{piece.end}-{key}.safetensors"
-
-    def _anchor(self, start: int) -> str:
-        while len(self._anchors) <= start // EXPORT_TOKENS:
-            previous = (len(self._anchors) - 1) * EXPORT_TOKENS
-            self._anchors.append(self._key(previous, previous + EXPORT_TOKENS))
-        return self._anchors[start // EXPORT_TOKENS]
-
-    def _key(self, start: int, end: int) -> str:
-        return _digest(self._anchor(start).encode() + self._tokens[start:end].tobytes())
+    def _key(self, end: int) -> str:
+        """At the start of a block, this is the name of the block's subfolder."""
+        unknown = []
+        position = end
+        while position not in self._keys:
+            unknown.append(position)
+            position = _block_of(position)
+        for later in reversed(unknown):
+            tokens = self._packed[position * _TOKEN_BYTES : later * _TOKEN_BYTES]
+            self._keys[later] = _digest(self._keys[position].encode() + tokens)
+            position = later
+        return self._keys[end]
 
 
 class _Reading:
-    def __init__(self, states: States, paths: dict[Piece, Path]) -> None:
+    def __init__(self, states: States, names: dict[Piece, str]) -> None:
         self._states = states
-        self._paths = paths
-        self._unread = deque(paths)
+        self._names = names
+        self._unread = deque(names)
         self._reads: deque[tuple[Piece, futures.Future[Any]]] = deque()
-        states.folder.pin(paths.values())
+        states.folder.pin(names.values())
 
     def next(self, wait: bool) -> tuple[Piece, Arrays] | None:
         while self._unread and len(self._reads) < _READ_AHEAD:
             piece = self._unread.popleft()
-            read = self._states.readers.submit(self._states.folder.read, self._paths[piece])
+            read = self._states.readers.submit(self._states.folder.read, self._names[piece])
             self._reads.append((piece, read))
         piece, read = self._reads[0]
         if not futures.wait([read], _READ_WAIT_SECONDS if wait else 0).done:
@@ -162,13 +165,13 @@ class _Reading:
         return piece, arrays
 
     def close(self) -> None:
-        self._states.folder.unpin(self._paths.values())
-        self._paths = {}
+        self._states.folder.unpin(self._names.values())
+        self._names = {}
 
 
-def _block_of(piece: Piece) -> int:
-    """Where the block that has the piece's last token begins."""
-    return (piece.end - 1) // EXPORT_TOKENS * EXPORT_TOKENS
+def _block_of(end: int) -> int:
+    """Where the block that has the last token before `end` begins."""
+    return (end - 1) // EXPORT_TOKENS * EXPORT_TOKENS
 
 
 def _digest(data: bytes) -> str:

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.harness import system, user
+from tests.support.disk import Agent, count_calls
+from tests.support.harness import REMINDER, Core, system, user
 from twinkv_common.history.conversation import Conversation, Message, ToolCall
-from twinkv_common.history.ledger import Carryover, Ledger
+from twinkv_common.history.ledger import Carryover, Ledger, Record
 from twinkv_common.history.spans import SpanScanner
 from twinkv_common.history.visible import chain
 
@@ -146,3 +147,72 @@ def test_a_full_ledger_drops_idle_conversations_and_keeps_the_live_one_whole():
     assert ledger.nbytes <= 60_000
     assert found(ledger, *messages, NEXT) == tokens
     assert found(ledger, user("other 0"), OK, NEXT) is None
+
+
+def test_exact_history_takes_about_as_much_memory_as_live():
+    sizes = {}
+    for history in ("live", "exact"):
+        core = Core(recurrent=False, history=history, ctx=4000, cache_bytes=9000, chunk=256)
+        messages = []
+        for n in range(30):
+            turn = core.ask(*messages, user(f"turn {n} {REMINDER}"))
+            messages += [user(f"turn {n}"), turn.reply]
+        assert found(core.planner.ledger, *messages)[: len(turn.tokens)] == turn.tokens
+        sizes[history] = core.planner.ledger.nbytes
+    assert sizes["exact"] < 2 * sizes["live"]
+
+
+def test_a_revision_holds_nothing_that_its_request_had_dropped():
+    ledger = Ledger()
+    ledger.add(None, links(user(f"Hi {A}"), OK), [1, 9, 2], 3, Carryover())
+    ledger.add(None, links(user("Hi"), OK, NEXT, OK), [1, 2, 3], 3, Carryover())
+    lookup = ledger.find(links(user("Hi"), OK, NEXT, OK, NEXT))
+    assert (lookup.record.tokens(), lookup.hides_at) == ([1, 2, 3], None)
+    assert found(ledger, user(f"Hi {A}"), OK, NEXT, OK, NEXT) == [1, 9, 2]
+
+
+def test_a_conversation_that_is_rewritten_at_each_turn_still_fits_a_small_ledger():
+    ledger, messages = Ledger(max_bytes=200_000), []
+    for n in range(60):
+        messages += [NEXT, OK]
+        ledger.add(None, links(*messages), [0, *[n] * 2000], 2001, Carryover())
+        assert found(ledger, *messages)[-1] == n
+
+
+def test_identical_requests_leave_one_record():
+    ledger = Ledger()
+    record(ledger, [1], user(f"Hi {A}"), call("first"))
+    size = ledger.nbytes
+    for n in range(50):
+        record(ledger, [n], user(f"Hi {A}"), call(str(n)))
+    assert ledger.nbytes == size and found(ledger, user("Hi"), call("any")) == [49]
+
+
+def test_identical_requests_do_not_displace_a_record_that_hides_something_else():
+    ledger = Ledger()
+    record(ledger, [1], user(f"Hi {A}"), OK)
+    for _ in range(50):
+        record(ledger, [2], user(f"Hi {B}"), OK)
+    assert found(ledger, user("Hi"), OK, NEXT) is None
+    assert found(ledger, user(f"Hi {A}"), OK, NEXT) == [1]
+
+
+def test_requests_that_differ_only_in_reasoning_do_not_pile_up_or_harm_a_conversation():
+    ledger, sizes = Ledger(), []
+    record(ledger, [1], user("Hi"), OK)
+    record(ledger, [1, 2], user("Hi"), OK, NEXT, OK)
+    for n in range(100):
+        record(ledger, [n], user("Hi"), replace(OK, reasoning=str(n)))
+        sizes.append(ledger.nbytes)
+    assert sizes[30] == sizes[-1]
+    assert found(ledger, user("Hi"), replace(OK, reasoning="95"), NEXT) == [95]
+    assert found(ledger, user("Hi"), OK, NEXT, OK, NEXT) == [1, 2]
+
+
+def test_recording_a_turn_visits_none_of_the_earlier_ones(monkeypatch):
+    agent = Agent(Ledger())
+    agent.talk(30)
+    arguments = agent.next_turn()
+    calls = count_calls(monkeypatch, (Record, "__hash__"), (Record, "links"))
+    agent.ledger.add(*arguments)
+    assert calls["links"] == 0 and calls["__hash__"] < 15

@@ -2,12 +2,12 @@
 
 import os
 import shutil
-import threading
 import time
 from collections import Counter
 
 import pytest
 
+from tests.support.disk import TURN_TOKENS, Agent, count_calls, open_folder, wait_for_writes
 from tests.support.models import FIXTURES
 from twinkv_common.history.conversation import Conversation, Message
 from twinkv_common.history.ledger import Carryover, Ledger
@@ -23,12 +23,6 @@ def folder(tmp_path):
     folder = Folder(tmp_path, "test", {}, 1 << 30, 1 << 30)
     yield folder
     folder.close()
-
-
-def wait_for_writes(folder):
-    written = threading.Event()
-    folder.later(written.set)
-    assert written.wait(30)
 
 
 class Chat:
@@ -80,7 +74,6 @@ def test_a_late_turn_visits_no_more_files_than_an_early_one(folder, monkeypatch)
 
     monkeypatch.setattr(os, "stat", counted(os.stat))
     monkeypatch.setattr(os, "utime", counted(os.utime))
-    monkeypatch.setattr(quota, "scan", lambda root: [])  # the folder's rescan runs on a timer
     chat.talk(40)
     assert 0 < max(visits.values()) == max(visits[turn] for turn in range(10))
 
@@ -149,8 +142,91 @@ def test_a_record_of_version_1_is_saved_under_the_same_name(tmp_path):
     [path] = tmp_path.glob("states/*/*/record-*")
     binding = path.parent.parent.name.removeprefix("v1-")
     folder = Folder(tmp_path / "states", binding, {}, 1 << 30, 1 << 30)
-    [record] = Records(folder).load(bytes.fromhex(path.parent.name), space="")
+    [record] = Records(folder).load([bytes.fromhex(path.parent.name)], space="")
     path.unlink()
     Records(folder).save(record)
     folder.close()
     assert list(path.parent.iterdir()) == [path]
+
+
+def record_files(folder):
+    return list(folder.path.glob("*/*.safetensors"))
+
+
+def after_a_restart(agent, folder):
+    wait_for_writes(folder)
+    return Ledger(store=Records(folder)).find(agent.links()).record
+
+
+def test_exact_history_stores_what_each_turn_adds_and_reads_it_back(folder):
+    ledger = Ledger(store=Records(folder))
+    agent = Agent(ledger, "exact")
+    agent.talk(40)
+    record = after_a_restart(agent, folder)
+    assert record.tokens() == agent.context
+    assert record.links() == ledger.find(agent.links()).record.links()
+    assert max(path.stat().st_size for path in record_files(folder)) < 3 * 4 * TURN_TOKENS + 2000
+
+
+def test_a_server_that_knows_no_revisions_sees_none_and_nothing_built_on_one(folder):
+    agent = Agent(Ledger(store=Records(folder)))
+    agent.talk(2)
+    agent.history = "exact"
+    agent.talk()
+    agent.history = "live"
+    agent.talk(2)
+    assert after_a_restart(agent, folder).tokens() == agent.context
+    kinds = Counter(path.name.split("-")[0] for path in record_files(folder))
+    assert kinds == {"record": 2, "revision": 3}
+
+
+def test_the_quota_shortens_an_exact_conversation_from_its_end(folder, tmp_path):
+    agent = Agent(Ledger(store=Records(folder)), "exact")
+    agent.talk(5)
+    wait_for_writes(folder)
+    prune_one_file(tmp_path)
+    assert after_a_restart(agent, folder).length == len(agent.context) - TURN_TOKENS
+
+
+def test_after_a_torn_early_record_each_file_is_read_once(folder, monkeypatch):
+    chat = Chat(folder)
+    chat.talk(40)
+    chat.file_of(2).write_bytes(b"torn")
+    calls = count_calls(monkeypatch, (files, "read"))
+    assert chat.turns_after_a_restart() == 2
+    assert calls["read"] == 40
+
+
+def test_records_count_against_the_write_rate_and_are_written_at_the_last(tmp_path):
+    folder = open_folder(tmp_path, hourly_bytes=20_000)
+    agent = Agent(Ledger(store=Records(folder)))
+    agent.talk(30)
+    wait_for_writes(folder)
+    assert 0 < sum(path.stat().st_size for path in record_files(folder)) <= 20_000
+    assert not folder.can_write(10_000, urgent=True)
+    folder.lift_rate()
+    assert after_a_restart(agent, folder).tokens() == agent.context
+
+
+@pytest.mark.parametrize("history", ["live", "exact"])
+@pytest.mark.parametrize("call_ids", ["aaaaaaaa", "abcdefgh"])
+def test_identical_conversations_leave_one_file_for_each_turn(folder, history, call_ids):
+    ledger = Ledger(store=Records(folder))
+    for call_id in call_ids:
+        agent = Agent(ledger, history)
+        agent.talk(3, call_id)
+        wait_for_writes(folder)
+    assert len(record_files(folder)) == 3
+    assert after_a_restart(agent, folder).tokens() == agent.context
+
+
+def test_a_displaced_record_keeps_its_file_while_a_saved_turn_is_built_on_it(folder):
+    longer = Agent(Ledger(store=Records(folder)))
+    longer.talk(3)
+    wait_for_writes(folder)
+    restarted = Ledger(store=Records(folder))
+    shorter = Agent(restarted)
+    shorter.talk(call_id="other")
+    wait_for_writes(folder)
+    assert after_a_restart(shorter, folder).reply.echoes == {"other"}
+    assert after_a_restart(longer, folder).tokens() == longer.context
