@@ -53,6 +53,10 @@ class SavedPrefix(Protocol):
 
 class Archive(Protocol):
     @property
+    def quota_tokens(self) -> int:
+        """How many tokens of KV would fill it."""
+
+    @property
     def is_behind(self) -> bool:
         """Whether so much is still to be written that a save which can wait should wait."""
 

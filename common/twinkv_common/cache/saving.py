@@ -17,6 +17,8 @@ from .prompt import Mark
 _WORTH_WRITING = 4
 # So many of the newest stay in any case, as the last few turns may all be a side conversation.
 _RECENT_CHECKPOINTS = 6
+# The share that one conversation may take. Past the quota, its end would push out its own start.
+_MOST_OF_QUOTA = 0.9
 
 
 class _Wanted(NamedTuple):
@@ -44,7 +46,8 @@ def save(
         pieces.append(piece)
         if is_stored:
             continue
-        if not saved.can_write(piece, urgent):
+        fits = piece.end + checkpoint_tokens < _MOST_OF_QUOTA * archive.quota_tokens
+        if not fits or not saved.can_write(piece, urgent):
             return
         if piece.is_checkpoint and owner.checkpoint:
             arrays = engine.export_checkpoint(owner.checkpoint.handle)

@@ -17,7 +17,6 @@ from .names import piece_file
 _TOKEN_BYTES = 4  # as a token is hashed
 _READ_AHEAD = 4  # pieces
 _READ_WAIT_SECONDS = 0.02
-_MOST_OF_QUOTA = 0.9  # that one conversation may take
 
 
 class States:
@@ -28,6 +27,10 @@ class States:
         self.readers = futures.ThreadPoolExecutor(2, "twinkv-read")
         self.token_bytes = token_bytes
         self.checkpoint_bytes = checkpoint_bytes
+
+    @property
+    def quota_tokens(self) -> int:
+        return self.folder.quota_bytes // self.token_bytes
 
     @property
     def is_behind(self) -> bool:
@@ -74,10 +77,6 @@ class _SavedPrefix:
 
     def can_write(self, piece: Piece, urgent: bool) -> bool:
         states = self._states
-        # Past the quota, a conversation's end would push out its own start.
-        conversation_bytes = piece.end * states.token_bytes + states.checkpoint_bytes
-        if conversation_bytes >= _MOST_OF_QUOTA * self._folder.quota_bytes:
-            return False
         if piece.is_checkpoint:
             return self._folder.can_write(states.checkpoint_bytes, urgent)
         return self._folder.can_write((piece.end - piece.start) * states.token_bytes, urgent)

@@ -219,6 +219,14 @@ def test_at_the_quota_the_outgoing_conversation_spares_the_incoming(start, tmp_p
     assert core.ask(*request).reuse.prefilled <= NEW_TURN
 
 
+def test_a_conversation_that_outgrows_the_quota_is_saved_only_in_part(start, tmp_path):
+    core = start()
+    core.states.token_bytes = core.folder.quota_bytes // 1000
+    assert len(core.ask(RULES, TASK).tokens) > 1000
+    core.save()
+    assert 500 < max(map(end_of, stored(tmp_path, "kv"))) < 900
+
+
 def test_the_write_rate_holds_a_save_back_until_the_last(start):
     core = start(hourly=9000)
     request = saved_turn(core)
