@@ -1,102 +1,113 @@
-"""A simulation of a cluster: `python -m bench.cluster_simulation`.
+"""A simulation of a cluster: `python -m bench.cluster_simulation [FOLDER]`.
 
-The router, the planners, the schedulers and the prefix trees are the real ones. The engines are the
-tests' fake hybrid, and time is counted in its steps.
+The router, the schedulers and the prefix trees are the real ones, over engines that only count. The
+traffic is a folder of traces, each used several times as a tenant of its own, or else is generated.
 """
 
+import heapq
 import random
 import sys
-from collections import defaultdict
-from dataclasses import dataclass, field
+from array import array
+from collections.abc import Sequence
 from itertools import count
+from pathlib import Path
 from statistics import mean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tests.support.harness import REMINDER, Core, system, user
-from twinkv_common.history.conversation import Conversation, Message
-from twinkv_common.history.spans import SpanScanner
-from twinkv_common.history.visible import chain, conversation_key
+import click
+
+from bench.replica import Replica
+from bench.trace_files import Request, Trace, read_traces
+from bench.traffic import Totals, interleaved
 from twinkv_common.scheduling.routing import Router
 
-_LANES, _AT_ONCE, _LONGEST = 4, 10, 150  # conversations at once on each replica; turns in one
-_BUDGET = 60_000  # tokens; about half of what a replica's conversations come to
-_RULES = system("You are a careful agent. " * 8)
+_LANES = 4
+_AT_ONCE = 8  # conversations on each replica
+_CONTEXT = 256_000
+_CACHE_TOKENS = 640_000  # about what an H100 has left beside the 27B in 8 bits
+_BLOCK_TOKENS = 64
+# A model of how long a request holds its lane, which is all that the router sees of it.
+_PREFILL_PER_SECOND = 10_000
+_REPLY_SECONDS = 8
 
 
 class Outcome(NamedTuple):
-    follow_ups: int
-    warm: float
-    most_requests: float  # over the mean
+    totals: Totals
+    most_requests: float  # of the busiest replica, over the mean
     most_tokens: float
-    tokens: int
-    evictions: int
 
 
-@dataclass
-class _Client:
-    number: int
-    turns_left: int
-    history: list[Message] = field(default_factory=lambda: [_RULES])
-    context: int = 0  # at the end of its last turn
+def generated_traces(conversations: int) -> list[Trace]:
+    """Conversations of 2 to 150 turns, most of them short, that only ever grow."""
+    rng = random.Random(0)
+    numbers = count(1)
+    head_blocks = 200
+    traces = []
+    for number in range(conversations):
+        blocks = array("i", (next(numbers) for _ in range(head_blocks)))
+        seconds = 0.0
+        requests = []
+        for _ in range(min(int(2 * rng.paretovariate(1.3)), 150)):
+            blocks = blocks + array("i", (next(numbers) for _ in range(rng.randint(4, 40))))
+            seconds += _REPLY_SECONDS + rng.expovariate(1 / 20)
+            requests.append(Request(seconds, blocks, head_blocks))
+        traces.append(Trace(str(number), _BLOCK_TOKENS, requests, len(blocks) * _BLOCK_TOKENS))
+    return traces
 
 
-def simulate(replicas: int, conversations: int, affinity: bool, budget: int = _BUDGET) -> Outcome:
-    rng, router, scanner = random.Random(0), Router(replicas, _LANES), SpanScanner()
-    limits = {"ctx": 16_384, "lanes": _LANES, "chunk": 256, "cache_bytes": budget}
-    cores: list[Any] = [Core(True, reply_length=2, **limits) for _ in range(replicas)]
-    lengths = [min(int(2 * rng.paretovariate(1.3)), _LONGEST) for _ in range(conversations)]
-    waiting = [_Client(number, turns) for number, turns in enumerate(lengths)]
-    due = defaultdict[int, list[_Client]](list)
-    for _ in range(_AT_ONCE * replicas):
-        due[rng.randrange(40)].append(waiting.pop())
-    running: list[tuple[_Client, int, Any]] = []
-    requests, warm, in_turn = [0] * replicas, [], count()
-    for now in count():
-        for client in due.pop(now, ()):
-            text = f"Conversation {client.number}, message {len(client.history)}."
-            messages = (*client.history, user(text + REMINDER))
-            opening = Conversation(messages[:2])
-            placed = router.place(conversation_key(opening, chain(opening, scanner)))
-            assert placed
-            at = placed.replica if affinity else next(in_turn) % replicas
-            requests[at] += 1
-            client.history.append(user(text))
-            running.append((client, placed.replica, cores[at].submit(*messages)))
-        for core in cores:
-            core.tick()
-        for client, replica, turn in [entry for entry in running if entry[2].finish]:
-            router.done(replica)
-            if client.context:
-                warm.append(turn.reuse.cached >= client.context)
-            client.history.append(turn.reply)
-            client.context, client.turns_left = len(turn.tokens), client.turns_left - 1
-            if client.turns_left or waiting:
-                following = client if client.turns_left else waiting.pop()
-                due[now + 1 + int(rng.expovariate(1 / 20))].append(following)
-        if not (running := [entry for entry in running if not entry[2].finish]) and not due:
-            break
-    tokens = [core.engine.computed for core in cores]
-    kept = sum(len(core.engine.sequences) for core in cores)
-    loads = max(requests) / mean(requests), max(tokens) / mean(tokens)
-    return Outcome(len(warm), mean(warm), *loads, sum(tokens), conversations - kept)
+def simulate(traces: Sequence[Trace], replica_count: int, affinity: bool) -> Outcome:
+    router = Router(replica_count, _LANES)
+    replicas = [Replica(_CACHE_TOKENS, scale=_BLOCK_TOKENS) for _ in range(replica_count)]
+    requests = [0] * replica_count
+    running: list[tuple[float, int]] = []  # when each request ends, and where it was placed
+    totals = Totals()
+    for arrival in interleaved(traces, _AT_ONCE * replica_count):
+        while running and running[0][0] <= arrival.seconds:
+            router.done(heapq.heappop(running)[1])
+        opening = arrival.request.blocks[: arrival.request.head_blocks + 1]
+        placement = router.place(arrival.tenant.encode() + opening.tobytes())
+        assert placement
+        index = placement.replica if affinity else totals.requests % replica_count
+        requests[index] += 1
+        computed = replicas[index].serve(arrival)
+        totals.add(arrival, computed)
+        seconds = computed / _PREFILL_PER_SECOND + _REPLY_SECONDS
+        heapq.heappush(running, (arrival.seconds + seconds, placement.replica))
+    tokens = [replica.engine.computed for replica in replicas]
+    return Outcome(totals, max(requests) / mean(requests), max(tokens) / mean(tokens))
 
 
-def main() -> None:
-    outcomes = []
-    for name in ("twinkv", "round-robin"):
-        outcomes.append(outcome := simulate(64, 10_000, name == "twinkv"))
+@click.command(context_settings={"show_default": True})
+@click.argument(
+    "folder", required=False, type=click.Path(exists=True, file_okay=False, path_type=Path)
+)
+@click.option("--replicas", default=8, type=click.IntRange(1))
+@click.option("--conversations", default=500, type=click.IntRange(1))
+def main(folder: Path | None, replicas: int, conversations: int) -> None:
+    """Simulate the traces in FOLDER, or generated ones, under twinkv's router and round-robin."""
+    if folder:
+        found = [
+            trace for trace in read_traces(folder, subagents=True) if trace.longest <= _CONTEXT
+        ]
+        if not found:
+            raise click.UsageError(f"{folder} has no trace that fits {_CONTEXT} tokens")
+        traces = [
+            found[number % len(found)]._replace(name=str(number)) for number in range(conversations)
+        ]
+    else:
+        traces = generated_traces(conversations)
+    ratios = []
+    for name, affinity in (("twinkv", True), ("round-robin", False)):
+        outcome = simulate(traces, replicas, affinity)
+        ratios.append(outcome.totals.ratio)
         print(
-            f"{name}, simulated: {outcome.warm:.1%} of {outcome.follow_ups} follow-up turns warm;"
-            f" the busiest replica has {outcome.most_requests:.2f} of the mean in requests and"
-            f" {outcome.most_tokens:.2f} in tokens; {outcome.tokens} tokens computed;"
-            f" {outcome.evictions} conversations evicted",
+            f"{name}, simulated: {outcome.totals}; the busiest replica has"
+            f" {outcome.most_requests:.2f} of the mean in requests and {outcome.most_tokens:.2f}"
+            " in tokens",
             flush=True,
         )
-    ours = outcomes[0]
-    # The balance is a known shortfall, which docs/performance.md explains, and not a regression.
-    if max(ours.most_requests, ours.most_tokens) > 1.25:
-        print("the busiest replica misses the aim of 1.25")
-    sys.exit(0 if ours.warm >= 0.95 else "a target was missed")
+    if ratios[0] > ratios[1]:
+        sys.exit("round-robin computed less")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 from collections import Counter
 
-import pytest
-
-from bench.cluster_simulation import simulate
+from bench.cluster_simulation import generated_traces, simulate
 from twinkv_common.scheduling.routing import Router
 
 KEYS = [str(n).encode() for n in range(2000)]
@@ -45,7 +43,7 @@ def test_a_pinned_request_goes_to_its_holder_and_none_up_is_none():
     assert router.place(b"a", pinned=2) is None
 
 
-@pytest.mark.slow
 def test_a_small_simulation_is_warm_where_round_robin_is_not():
-    ours, round_robin = (simulate(8, 400, affinity, budget=24_000) for affinity in (True, False))
-    assert ours.warm > 0.95 and ours.evictions and round_robin.warm < 0.3
+    traces = generated_traces(150)
+    ours, round_robin = (simulate(traces, 4, affinity).totals for affinity in (True, False))
+    assert ours.ratio < 1.01 and round_robin.ratio > 2
