@@ -166,7 +166,7 @@ class ModelSpec:
             return self
         if self.bits:
             raise StartupError(
-                f"this checkpoint is already {self.bits}-bit:"
+                f"this model is already {self.bits}-bit:"
                 " drop --quantize, or give the bfloat16 original"
             )
         return replace(self, quantization=Quantization(Packing(bits)))

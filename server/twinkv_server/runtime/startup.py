@@ -226,6 +226,8 @@ def _log_warnings(
             log.warning("the cache holds under two contexts, so no cut is prepared while idle")
         if limits.slides:
             log.warning("the cache holds under two contexts, so a slide may have to recompute")
+    if model.spec.generic:
+        log.warning("%s by twinkv's own %s code", model.spec.generic.refusal, backend.name)
     # Lookahead is not listed, as no flag or reply shows it.
     present = backend.support_for(model.spec).features | {Feature.LOOKAHEAD}
     lacking = [str(feature) for feature in Feature if feature not in present]

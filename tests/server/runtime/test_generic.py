@@ -85,6 +85,7 @@ def test_warm_equals_cold_and_stock_mlx_lm(folder, caplog):
         "this model runs on mlx-lm's own code, so it lacks speculation, slide, the disk cache,"
         " tensor parallelism, and batching of requests"
     ) in caplog.text
+    assert "is not supported by twinkv's own mlx code" in caplog.text
 
 
 @pytest.mark.parametrize(("bits", "generic"), [(4, False), (6, True)])

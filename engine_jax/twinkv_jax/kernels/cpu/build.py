@@ -56,6 +56,7 @@ def build(folder: Path) -> Path:
                 return path
             log.warning("%s is damaged, so the CPU kernels are built again", path)
             path.unlink()
+    log.info("building the CPU kernels")
     # The library appears by a rename, so that another process never loads half of it.
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         built = Path(scratch, f"{name}.so")
