@@ -6,6 +6,7 @@ Sliding windows go that way in every pass.
 """
 
 from dataclasses import dataclass, field
+from typing import assert_never
 
 import jax
 from jax import Array, lax
@@ -136,6 +137,8 @@ def _mix(
         if tentative:
             return output, state, inputs
         return output, advanced, None
+    if not isinstance(spec, Attention):
+        assert_never(spec)
     if spec.window:
         output, new_kv = sliding_attention.forward(spec, kernels, weights, state, x, batch)
         return output, state, new_kv
