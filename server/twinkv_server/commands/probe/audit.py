@@ -20,10 +20,14 @@ class _Lane:
 
 
 class Audit:
-    """Stands in front of an engine. Each shift shows as a request that starts again."""
+    """Stands in front of an engine. Each shift shows as a request that starts again.
+
+    Only the device thread calls it.
+    """
 
     def __init__(self, engine: Engine, limits: Limits) -> None:
-        self._engine, self._limits = engine, limits
+        self._engine = engine
+        self._limits = limits
         self._lanes: dict[int, _Lane] = {}
         self._seen: defaultdict[tuple[int, ...], list[array[float]]] = defaultdict(list)
         self._unread: deque[Sequence[Row]] = deque()
@@ -54,35 +58,50 @@ class Audit:
     def result(self) -> dict[int, list[Sample]]:
         results = self._engine.result()
         for row in self._unread.popleft():
-            if samples := results.get(row.lane):
-                lane = self._lanes[row.lane]
-                if lane.suspect:
-                    self._seen[tuple(lane.tokens)].append(_columns(samples[0]))
-                lane.tokens += [sample.token for sample in samples]
-                lane.suspect = len(samples) <= row.drafted
+            samples = results.get(row.lane)
+            if not samples:
+                continue
+            lane = self._lanes[row.lane]
+            if lane.suspect:
+                self._seen[tuple(lane.tokens)].append(_columns(samples[0]))
+            lane.tokens += [sample.token for sample in samples]
+            lane.suspect = len(samples) <= row.drafted
         return results
 
     def compare(self) -> None:
-        """Call on the engine's thread, when it has served its last request."""
-        engine, chunk = self._engine, self._limits.chunk
-        fed: tuple[int, ...] = ()
+        """Call this when the engine has served its last request."""
+        computed: tuple[int, ...] = ()
         worst = 0.0
         # In this order most contexts extend the one before, and share its cold run.
         for tokens in sorted(self._seen):
-            if not fed or tokens[: len(fed)] != fed:
-                engine.reset()
-                sequence, fed = engine.open(None, 0, self._limits.ctx), ()
-                engine.start(0, sequence, None, Sampling(keep_logits=True), [], [])
-            for at in range(len(fed), len(tokens), chunk):
-                [samples] = run_step(
-                    engine, [Row(0, tokens[at : at + chunk], at + chunk >= len(tokens))]
-                )
-            fed, cold = tokens, _columns(samples[0])
+            if not computed or tokens[: len(computed)] != computed:
+                self._start_cold()
+                computed = ()
+            cold = _columns(self._prefill(tokens[len(computed) :]))
+            computed = tokens
             for served in self._seen[tokens]:
                 self.checked += 1
-                errors = (abs(a - b) for a, b in zip(served, cold, strict=True))
-                worst = max(worst, *(math.inf if math.isnan(e) else e for e in errors))
+                worst = max(worst, _largest_difference(served, cold))
         self.worst = worst
+
+    def _start_cold(self) -> None:
+        self._engine.reset()
+        sequence = self._engine.open(None, 0, self._limits.ctx)
+        self._engine.start(0, sequence, None, Sampling(keep_logits=True), [], [])
+
+    def _prefill(self, tokens: tuple[int, ...]) -> Sample:
+        chunk = self._limits.chunk
+        for start in range(0, len(tokens), chunk):
+            row = Row(0, tokens[start : start + chunk], sample=start + chunk >= len(tokens))
+            [samples] = run_step(self._engine, [row])
+        return samples[0]
+
+
+def _largest_difference(served: Sequence[float], cold: Sequence[float]) -> float:
+    differences = [abs(a - b) for a, b in zip(served, cold, strict=True)]
+    if any(math.isnan(difference) for difference in differences):
+        return math.inf
+    return max(differences)
 
 
 def _columns(sample: Sample) -> "array[float]":
