@@ -27,6 +27,7 @@ class Setup(NamedTuple):
     at_once: int
     cache_tokens: int
     disk_tokens: int  # 0 is no disk tier
+    scale: int = 1
 
 
 def rank_by_last_use(node: Node) -> Rank:
@@ -42,12 +43,13 @@ def measure(traces: Sequence[Trace], setup: Setup, rank: Ranking) -> Totals:
     totals = Totals()
     for stream in streams:
         if not setup.disk_tokens:
-            _replay(stream, Replica(setup.cache_tokens, rank=rank), totals)
+            _replay(stream, Replica(setup.cache_tokens, scale=setup.scale, rank=rank), totals)
             continue
         with tempfile.TemporaryDirectory() as root:
-            disk = disk_tier(Path(root), setup.disk_tokens)
+            disk = disk_tier(Path(root), setup.disk_tokens, setup.scale)
             with closing(disk.folder):
-                _replay(stream, Replica(setup.cache_tokens, disk=disk, rank=rank), totals)
+                replica = Replica(setup.cache_tokens, scale=setup.scale, disk=disk, rank=rank)
+                _replay(stream, replica, totals)
     return totals
 
 
@@ -65,9 +67,17 @@ def _replay(stream: Sequence[Arrival], replica: Replica, totals: Totals) -> None
 @click.option("--ctx", default=256_000, help="Traces with a longer request are left out.")
 @click.option("--cache", default=320_000, help="The memory cache, in tokens of KV.")
 @click.option("--disk", default=640_000, help="The disk quota, in tokens of KV.")
+@click.option(
+    "--scale",
+    default=16,
+    type=click.Choice([1, 4, 16, 64]),
+    help="So many tokens are replayed as one, for speed.",
+)
 @click.option("--traces", "most", type=int, help="Replay only the first so many.")
 @click.option("--subagents", is_flag=True, help="Replay the subagents' requests too.")
-def main(folder: Path, ctx: int, cache: int, disk: int, most: int | None, subagents: bool) -> None:
+def main(
+    folder: Path, ctx: int, cache: int, disk: int, scale: int, most: int | None, subagents: bool
+) -> None:
     """Replay the traces in FOLDER: JSON files in kv-cache-tester's format, or archives of them."""
     if cache < ctx + 2 * CHECKPOINT_TOKENS:
         raise click.UsageError("--cache must hold --ctx and two checkpoints")
@@ -78,7 +88,7 @@ def main(folder: Path, ctx: int, cache: int, disk: int, most: int | None, subage
     is_behind = False
     for at_once in (1, _AT_ONCE):
         for disk_tokens in (0, disk):
-            setup = Setup(at_once, cache, disk_tokens)
+            setup = Setup(at_once, cache, disk_tokens, scale)
             print(f"{at_once} at a time, {'with' if disk_tokens else 'without'} the disk tier")
             ours = measure(traces, setup, rank_by_role)
             print(f"  twinkv: {ours}", flush=True)

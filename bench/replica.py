@@ -27,7 +27,7 @@ from twinkv_server.disk.states import States
 CHECKPOINT_TOKENS = 2349
 _CHUNK_TOKENS = 2048
 _PAGE_TOKENS = 64
-_TOKEN_BYTES = 64  # on disk: a thousandth of the model's, and enough to outweigh a file's header
+_TOKEN_BYTES = 256  # on disk: far below the model's, but enough to outweigh a file's header
 
 Ranking = Callable[[Node], Rank]
 
@@ -80,10 +80,10 @@ class CountingEngine:
         pass
 
 
-def disk_tier(root: Path, quota_tokens: int) -> States:
-    """A disk cache with no limit on its write rate."""
-    folder = Folder(root, "replay", {}, quota_tokens * _TOKEN_BYTES, hourly_bytes=1 << 60)
-    return States(folder, _TOKEN_BYTES, CHECKPOINT_TOKENS * _TOKEN_BYTES)
+def disk_tier(root: Path, quota_tokens: int, scale: int) -> States:
+    """A disk cache with no limit on its write rate, for a replica of this scale."""
+    folder = Folder(root, "replay", {}, quota_tokens // scale * _TOKEN_BYTES, hourly_bytes=1 << 60)
+    return States(folder, _TOKEN_BYTES, round(CHECKPOINT_TOKENS / scale) * _TOKEN_BYTES)
 
 
 class Replica:
