@@ -125,16 +125,18 @@ def path(text: str) -> Path:
 
 def keys(text: str) -> str:
     """One key, or several with commas between them. The message never repeats the text."""
-    if not re.fullmatch(r"[!-~]+", text) or not all(text.split(",")):
+    items = [item.strip() for item in text.split(",")]
+    if not all(re.fullmatch(r"[!-~]+", item) for item in items):
         raise BadParameter("a key is printable ASCII, with no space or comma")
-    return text
+    return ",".join(items)
 
 
 def single_key(text: str) -> str:
     """A key that was split at a comma would become shorter keys, each of which gives access."""
-    if "," in keys(text):
+    key = keys(text)
+    if "," in key:
         raise BadParameter("a key has no comma; repeat the flag for several")
-    return text
+    return key
 
 
 def url(text: str) -> str:
@@ -159,5 +161,4 @@ def _whole_number(text: str) -> int | None:
 
 
 def _folded(text: str) -> str:
-    """A variable from a file with Windows line ends has a carriage return at its end."""
     return text.strip().lower()

@@ -1,5 +1,6 @@
 """Parses a command line so that a key is never shown, or taken as another flag's value."""
 
+import os
 import re
 import sys
 from collections import deque
@@ -46,6 +47,7 @@ def command(
 
 def parse(command: click.Command, name: str, words: Sequence[str]) -> click.Context:
     """Exits with 0 after `--help`, and raises `CommandLineError` for a bad word."""
+    _drop_line_ends_from_variables()
     try:
         return command.make_context(name, list(words), help_option_names=["-h", "--help"])
     except click.exceptions.Exit as stop:
@@ -62,6 +64,13 @@ def parse_or_exit(command: click.Command, name: str, words: Sequence[str]) -> cl
     except CommandLineError as error:
         print(f"twinkv: {error}", file=sys.stderr)
         sys.exit(2)
+
+
+def _drop_line_ends_from_variables() -> None:
+    """A file of variables from Windows, or a secret that `echo` wrote, leaves one on each value."""
+    for name, value in os.environ.items():
+        if name.startswith("TWINKV_") and value.endswith(("\r", "\n")):
+            os.environ[name] = value.rstrip("\r\n")
 
 
 def _describe(error: click.UsageError) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from twinkv_server.commands.cli import main, parse, parse_settings
+from twinkv_server.paths import cache_dir
 from twinkv_server.settings import Settings
 
 
@@ -79,6 +80,11 @@ def test_every_setting_has_a_flag_with_its_default(words):
         ("serve --ctx 32k", "ctx", 32768),
         ("serve --ctx 32,768", "ctx", 32768),
         ("TWINKV_CTX='4096\r' serve", "ctx", 4096),
+        ("TWINKV_API_KEY='a, b \r' serve", "api_key", ("a", "b")),
+        ("TWINKV_API_KEY='a\n' compare", "api_key", "a"),
+        ("TWINKV_HOST='localhost\r' serve", "host", "localhost"),
+        ("TWINKV_CHAT_TEMPLATE='t.jinja\r' serve", "chat_template", Path("t.jinja")),
+        ("TWINKV_MODEL='\r' serve", "model", None),
         ("doctor --ctx 1M", "ctx", 1 << 20),
         ("probe --ctx 1.5K", "ctx", 1536),
         ("compare --ctx 8k", "ctx", 8192),
@@ -109,6 +115,11 @@ def test_what_a_line_gives(words, line, name, value):
     assert parse(words(line)).params[name] == value
 
 
+def test_a_windows_line_end_does_not_move_the_cache(words):
+    parse(words("TWINKV_CACHE_DIR='/saved\r' serve"))
+    assert cache_dir() == Path("/saved")
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -121,6 +132,8 @@ def test_what_a_line_gives(words, line, name, value):
         ("serve --api-key --allow-anonymous", "argument --api-key: expected one argument"),
         ("serve --api-key open,sesame", "a key has no comma"),
         ("TWINKV_API_KEY='open sesame' serve", "argument --api-key: a key is printable ASCII"),
+        ("TWINKV_API_KEY='open\nsesame' serve", "a key is printable ASCII"),
+        ("TWINKV_API_KEY=' ' serve", "a key is printable ASCII"),
         ("serve --port x --port 1", "from 0 to 65535 (see `twinkv serve --help`)"),
         ("serve --deterministic=no", "argument --deterministic: it takes no value"),
         ("TWINKV_ALLOW_ANONYMOUS=on serve", "'on' is not yes or no"),
