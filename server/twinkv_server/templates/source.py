@@ -3,7 +3,11 @@
 import json
 import logging
 import re
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
+
+import jinja2
 
 from twinkv_common.errors import StartupError
 
@@ -67,10 +71,27 @@ def _check_pasted(path: Path, text: str) -> None:
     template = text.rstrip()
     if template.endswith("%}") and not template.endswith("-%}"):
         # Jinja drops one newline after a block's tag, and one at the end of the file.
-        ending = text.removeprefix(template).replace("\r\n", "\n")
+        ending = text.removeprefix(template).replace("\r\n", "\n").replace("\r", "\n")
         stray = ending.removeprefix("\n").removesuffix("\n")
         if stray:
             log.warning("%s ends in blank space, so every prompt will end in %r", path, stray)
+    line = _line_with_stray_spaces(text)
+    if line:
+        log.warning(
+            "line %d of %s has spaces after its last tag, so prompts will have them and a newline",
+            line,
+            path,
+        )
+
+
+def _line_with_stray_spaces(text: str) -> int | None:
+    """Jinja drops the newline after a block's tag or a comment only if no space comes between."""
+    with suppress(jinja2.TemplateSyntaxError):  # which compiling the template reports
+        for (_, before, _), (line, kind, data) in pairwise(jinja2.Environment().lex(text)):
+            follows_tag = before in ("block_end", "comment_end")
+            if follows_tag and kind == "data" and re.match(r"[ \t]+\n", data):
+                return line
+    return None
 
 
 def _by_name(value: object) -> dict[str, str]:

@@ -81,7 +81,7 @@ def test_a_template_in_any_other_wrapping_is_refused(tmp_path, text, cause):
 
 
 @pytest.mark.parametrize("tag", ["%}", "-%}"])
-@pytest.mark.parametrize("ending", ["", "\n", "\r\n\r\n", "\n\n\n", " \n", "\n   "])
+@pytest.mark.parametrize("ending", ["", "\n", "\r", "\r\n\r\n", "\n\n\n", " \n", "\n   "])
 def test_blank_space_at_the_end_is_warned_of_if_prompts_would_have_it(
     tmp_path, caplog, tag, ending
 ):
@@ -89,6 +89,23 @@ def test_blank_space_at_the_end_is_warned_of_if_prompts_would_have_it(
     path.write_bytes(("{% if true %}{% endif " + tag + ending).encode())
     stray = compile_template(read_template(path)).render()
     assert ("ends in blank space" in caplog.text) == bool(stray)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{% if true %} \n{{ 1 }}{% endif %}",
+        "{% if true %}\r\n{# why #}\t\r\n{{ 1 }}{% endif %}",
+        "{% if true %} \n{{- 1 }}{% endif %}",
+        "{% if true -%} \n{{ 1 }}{% endif %}",
+        "{% if true %}\n{{ '%} \n' | length }}{% endif %}",
+    ],
+)
+def test_spaces_after_a_tag_are_warned_of_if_prompts_would_have_them(tmp_path, caplog, text):
+    path = tmp_path / "own.jinja"
+    path.write_bytes(text.encode())
+    prompt = compile_template(read_template(path)).render()
+    assert ("has spaces after its last tag" in caplog.text) == (not prompt.isdigit())
 
 
 def test_a_template_from_a_pipe_binds_saved_states_as_its_file_does(cache, tmp_path):
