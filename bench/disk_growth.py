@@ -3,6 +3,7 @@
 Each figure is for one lookup, write, chat or turn, so it should stay flat. Times are CPU times.
 """
 
+import logging
 import statistics
 import sys
 import tempfile
@@ -22,6 +23,7 @@ from tests.support.disk import (
     states_in,
     wait_for_writes,
 )
+from tests.support.harness import Core, user
 from twinkv_common.history.ledger import Ledger
 from twinkv_server.disk import files
 from twinkv_server.disk.records import Records
@@ -41,20 +43,25 @@ def cpu_ms(work: Callable[[], object]) -> float:
 def crowded_block(root: Path, chats: int) -> Figures:
     """Short chats of two files each, all in one subfolder."""
     states = states_in(open_folder(root))
-
-    def save_all() -> None:
-        for number in range(chats):
-            save_chat(states, chat_tokens(number, 21 + number % 230))
-        states.folder.close()
-
-    saving = cpu_ms(save_all)
+    for number in range(chats):
+        save_chat(states, chat_tokens(number, 21 + number % 230))
+    states.folder.close()
     restarted = states_in(open_folder(root))
     requests = [chat_tokens(chats + number, 2000) for number in range(21)]
     lookups = [cpu_ms(partial(restorable, restarted, tokens)) for tokens in requests]
     return {
-        "ms to save a chat at shutdown": saving / chats,
+        "ms of the first lookup, for 1,000 files": lookups[0] / (2 * chats) * 1000,
         "ms to look up a new chat": statistics.median(lookups),
     }
+
+
+def shutdown(root: Path, chats: int) -> Figures:
+    """The real core holds short chats of a hybrid, which part ways within their first block."""
+    core = Core(recurrent=True, folder=open_folder(root), cache_bytes=1 << 30, chunk=256)
+    for number in range(chats):
+        core.ask(user(f"chat {number} " + "x" * (number % 200)), max_tokens=1)
+    wait_for_writes(core.folder)
+    return {"ms to save a chat at shutdown": cpu_ms(core.save) / chats}
 
 
 def full_quota(root: Path, file_count: int) -> Figures:
@@ -78,7 +85,7 @@ def full_quota(root: Path, file_count: int) -> Figures:
 
     saves = [cpu_ms(partial(save, chats + number)) for number in range(chats // 5)]
     return {
-        "ms of the scan at start, for each file": start_ms / file_count,
+        "ms of the scan at start, for 1,000 files": start_ms / file_count * 1000,
         "ms to save a chat at a full quota": statistics.mean(saves),
         "ms of the slowest such save": max(saves),
     }
@@ -121,24 +128,18 @@ def identical_requests(root: Path, requests: int) -> Figures:
     }
 
 
-def long_conversation(root: Path, turns: int) -> Figures:
-    agent = Agent(Ledger())
-    agent.talk(turns)
-    additions = [cpu_ms(partial(agent.ledger.add, *agent.next_turn())) for _ in range(11)]
-    return {"ms to record a turn": statistics.median(additions)}
-
-
 _CASES: list[tuple[Callable[[Path, int], Figures], int, str]] = [
     (crowded_block, 586, "chats"),
+    (shutdown, 200, "chats"),
     (full_quota, 2000, "files"),
     (exact_history, 30, "turns"),
     (torn_record, 20, "turns"),
     (identical_requests, 100, "requests"),
-    (long_conversation, 50, "turns"),
 ]
 
 
 def main() -> None:
+    logging.getLogger("twinkv").setLevel(logging.ERROR)  # a record is torn on purpose
     grown = []
     print(f"{'':42} {'usual size':>14} {'usual':>9} {'ten times':>9} {'ratio':>6}")
     for measure, size, unit in _CASES:
