@@ -1,6 +1,8 @@
 """What all the requests for one model share."""
 
 import logging
+import threading
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -10,6 +12,7 @@ from twinkv_common.history.planner import Planner
 from twinkv_common.history.turn import Turn
 from twinkv_common.model.sizing import Limits
 from twinkv_common.scheduling.anticipation import Anticipator
+from twinkv_common.scheduling.job import MOST_IDLE_JOBS
 
 from ..disk.folder import Folder
 from ..events import GenerationRequest
@@ -52,6 +55,9 @@ class Service:
         self._weight_bytes = model.spec.weight_bytes(limits.itemsize)
         self._anticipator = Anticipator()
         self._idle_planning = ThreadPoolExecutor(1, "twinkv-idle")
+        # A turn holds its whole conversation, and the scheduler keeps only the latest idle jobs.
+        self._unplanned: deque[Turn] = deque(maxlen=MOST_IDLE_JOBS)  # each has a task in that pool
+        self._unplanned_lock = threading.Lock()
         self._add_gauges()
 
     def stop(self) -> None:
@@ -87,10 +93,16 @@ class Service:
 
     def anticipate(self, turn: Turn) -> None:
         """Queue the idle jobs that follow a turn, without holding up its response."""
-        with suppress(RuntimeError):  # the interpreter is closing
-            self._idle_planning.submit(self._submit_idle_jobs, turn)
+        with self._unplanned_lock:
+            replaces_oldest = len(self._unplanned) == MOST_IDLE_JOBS
+            self._unplanned.append(turn)
+        if not replaces_oldest:
+            with suppress(RuntimeError):  # the interpreter is closing
+                self._idle_planning.submit(self._submit_idle_jobs)
 
-    def _submit_idle_jobs(self, turn: Turn) -> None:
+    def _submit_idle_jobs(self) -> None:
+        with self._unplanned_lock:
+            turn = self._unplanned.popleft()
         try:
             for job in self._anticipator.jobs_after(turn):
                 self.find_saved_states(job.prompt)

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from tests.support.serving import scripted, user, wait_for
 from twinkv_common.scheduling.anticipation import Anticipator
+from twinkv_common.scheduling.job import MOST_IDLE_JOBS
 from twinkv_server.api.memory import Memory
 
 
@@ -35,3 +36,21 @@ def test_an_exception_in_idle_planning_is_logged(fake, monkeypatch, caplog):
     monkeypatch.setattr(Anticipator, "jobs_after", fail)
     assert fake.chat(user("Hi")).choices[0].message.content == "Fine."
     wait_for(lambda: "LookupError: no such turn" in caplog.text, seconds=5)
+
+
+def test_only_the_latest_turns_wait_for_a_busy_idle_planner(fake, monkeypatch):
+    planned, release = [], threading.Event()
+
+    def plan_slowly(anticipator, turn):
+        planned.append(turn)
+        release.wait(60)
+        return []
+
+    monkeypatch.setattr(Anticipator, "jobs_after", plan_slowly)
+    fake.service.anticipate("first")
+    wait_for(lambda: "first" in planned)
+    for turn in range(1000):
+        fake.service.anticipate(turn)
+    release.set()
+    wait_for(lambda: 999 in planned)
+    assert planned[planned.index("first") + 1 :] == list(range(1000 - MOST_IDLE_JOBS, 1000))
