@@ -147,6 +147,10 @@ def _tokenizer_for_ordinary_text(data: Mapping[str, Any]) -> tokenizers.Tokenize
     """A tokenizer that splits the strings of special tokens as it does any other text."""
     tokenizer: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(json.dumps(data))
     tokenizer.encode_special_tokens = True
+    if data["model"].get("type") == "BPE" and not data["pre_tokenizer"]:
+        # The library caches 10,000 words for each thread. Here a word is a whole message, which
+        # makes that tens of MiB a thread, and `Tokenizer` caches messages itself.
+        tokenizer.model._resize_cache(0)
     return tokenizer
 
 
