@@ -29,12 +29,15 @@ bench: .venv/dev.stamp
 	$(BIN)/python -m bench.agent_trace
 	$(BIN)/python -m bench.quantization
 	$(BIN)/python -m bench.restore
+	$(BIN)/python -m bench.disk_growth
+	$(BIN)/python -m bench.memory
 	$(BIN)/python -m bench.refusals
 	$(BIN)/python -m bench.parsers
 	$(BIN)/python -m bench.mask
 	$(BIN)/python -m bench.speculation
 	$(BIN)/python -m bench.routing
-	$(BIN)/python -m bench.cluster_simulation
+	$(BIN)/python -m bench.cluster_simulation $(TRACES)
+	$(if $(TRACES),$(BIN)/python -m bench.replay $(TRACES))
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "twinkv needs Python 3.11 or later: make PYTHON=python3.12 ...")'
