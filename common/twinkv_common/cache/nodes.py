@@ -27,6 +27,7 @@ class Checkpoint:
     last_used: int
     milestone: Milestone
     superseded: bool = False
+    saved_with: "Node | None" = None  # the node below it whose save takes it along
 
 
 @dataclass(eq=False)
@@ -48,6 +49,17 @@ class Node:
     @property
     def holds_memory(self) -> bool:
         return self.sequence is not None or self.checkpoint is not None
+
+    @property
+    def save_before_eviction(self) -> "Node | None":
+        """The node that must be saved before this one's state may go, if there is one."""
+        if self.delays_eviction:
+            return self
+        if self.checkpoint and not self.checkpoint.superseded:
+            below = self.checkpoint.saved_with
+            if below and below.delays_eviction:
+                return below
+        return None
 
     def mark_saved(self) -> None:
         self.unsaved = False

@@ -122,7 +122,7 @@ class PrefixTree:
                 self.queue.update(node)
             rest = tokens[node.end :]
             is_own_leaf = node.leases == [lease] and node.end > lease.start and not node.children
-            if is_own_leaf and not node.checkpoint:
+            if is_own_leaf and not node.checkpoint and not node.unsaved:
                 node.tokens += rest
                 node.end = len(tokens)
             else:
@@ -149,8 +149,11 @@ class PrefixTree:
         if node.checkpoint or milestone_at(node, self._checkpoint_tokens) is Milestone.NONE:
             return
         self._touch(node)
-        with suppress(SavePendingError):  # it is offered again after the next chunk
+        awaited = self._awaited
+        try:
             self._freeze(lease, lane, Mark.MILESTONE, least_age=MINOR_MILESTONE.age(0))
+        except SavePendingError:
+            self._awaited = awaited  # nobody waits for it: it is offered again after the next chunk
 
     def close(self, lease: Lease, *, lasting: bool, save_up_to: int, ends_turn: bool) -> None:
         """End a lease, and leave what it published in the cache.
@@ -166,12 +169,7 @@ class PrefixTree:
         lease.node.leases.remove(lease)
         for node in lease.node.lineage():
             if self._is_resumable(node) and 0 < node.end <= save_up_to:
-                if ends_turn:
-                    for above in node.lineage():
-                        above.mark_saved()  # this node's save stands for theirs
-                node.unsaved = True
-                node.ends_turn = ends_turn
-                node.delays_eviction = node.lasting
+                self._queue_save(node, ends_turn)
                 break
         self._transfer_sequence(lease.sequence, lease.node)
 
@@ -185,8 +183,8 @@ class PrefixTree:
         for victim in islice(self.queue.victims(self._now), _MOST_VICTIMS_AHEAD):
             if tokens <= 0 or victim.age == 0:
                 break
-            if victim.node.delays_eviction:
-                return victim.node
+            if victim.node.save_before_eviction:
+                return victim.node.save_before_eviction
             if victim.node.sequence is not None:
                 tokens -= victim.node.end
         return None
@@ -197,8 +195,8 @@ class PrefixTree:
         victim = next(victims, None)
         if victim is None or victim.age < least_age:
             return False
-        if victim.node.delays_eviction:
-            self._awaited = victim.node
+        if victim.node.save_before_eviction:
+            self._awaited = victim.node.save_before_eviction
             raise SavePendingError
         self._free(victim.node)
         return True
@@ -229,6 +227,18 @@ class PrefixTree:
                 above.lasting = True
             if above.holds_memory:
                 self.queue.update(above)
+
+    def _queue_save(self, node: Node, ends_turn: bool) -> None:
+        if not self.awaited_save:
+            self._awaited = None  # a wait that is over must not revive with this save
+        if ends_turn:
+            for above in node.lineage():
+                above.mark_saved()  # this node's save stands for theirs
+                if above.checkpoint:
+                    above.checkpoint.saved_with = node
+        node.unsaved = True
+        node.ends_turn = ends_turn
+        node.delays_eviction = node.lasting
 
     def _allocate(
         self,

@@ -103,6 +103,33 @@ def test_a_detour_deletes_nothing_that_the_next_turn_needs(start, detour, restar
     assert start().ask(*history, GO).reuse.prefilled <= NEW_TURN
 
 
+@pytest.mark.parametrize("detour", ["side request", "two side requests", None])
+def test_a_busy_full_cache_saves_a_fallback_before_it_evicts_it(start, detour):
+    """There is never an idle moment to save in, and fallbacks are evicted before their leaf."""
+    core = start(cache_bytes=5000)
+
+    def other_chats(name):
+        for number in range(30):
+            opening = user(f"{number} {name}".ljust(200, "."))
+            core.ask(opening, core.ask(opening).reply, GO)
+
+    other_chats("before")
+    history = [system("rules " * 20)]
+    for number in range(3):
+        history.append(user(f"{number} read this " * 8))
+        history.append(core.ask(*history).reply)
+    if detour:
+        take_detour(core, history, detour)
+    other_chats("after")
+    core.save()
+    if detour:
+        turn = core.ask(*history, GO)
+        assert turn.reuse.cached >= restorable(core, len(turn.tokens) - NEW_TURN)
+    else:
+        resent = core.ask(*history[:-1])
+        assert resent.reuse.cached == restorable(core, len(resent.tokens) - 1)
+
+
 def test_a_first_turn_can_be_sent_again_after_a_restart(start):
     core = start()
     first = core.ask(RULES, TASK)
