@@ -115,3 +115,8 @@ class Agent:
         self.messages += (Message("user", "Go on."), reply)
         self.transcript = self.transcript + visible
         return parent, links, self.context, len(self.context), Carryover()
+
+
+def checkpoint_ends(cache, but=()):
+    """The positions of the saved checkpoints, less those in these files."""
+    return [int(path.name.split("-")[2]) for path in cache.rglob("state-*") if path not in but]

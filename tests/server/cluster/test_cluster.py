@@ -16,6 +16,7 @@ import openai
 import psutil
 import pytest
 
+from tests.support.disk import checkpoint_ends
 from tests.support.models import CACHE_DIR, HYBRID
 from tests.support.serving import COMMAND, Server, command, reply_of, system, user, wait_for
 from tests.support.turns import GO, reminded
@@ -140,9 +141,15 @@ def test_the_local_ray_listens_on_loopback_alone(two):
 
 @pytest.mark.slow
 def test_a_killed_replica_loses_only_its_requests_in_flight(two):
-    saved = len(list(two.cache.rglob("state-*")))
-    runs = [converse(two, number, 1, "Thank you. ") for number in range(8)]
-    wait_for(lambda: len(list(two.cache.rglob("state-*"))) >= saved + 8)
+    older = set(two.cache.rglob("state-*"))
+    runs = [converse(two, number, 1, "Thank you. " * 2) for number in range(8)]
+
+    def is_saved(report):
+        """Whether a checkpoint at the end of the reply is on disk, and not just an earlier one."""
+        prompt = report["cached"] + report["prefilled"]
+        return any(prompt <= end <= prompt + 3 for end in checkpoint_ends(two.cache, but=older))
+
+    wait_for(lambda: all(is_saved(reports[0]) for reports, _ in runs))
     on = {reports[0]["replica"]: request for reports, request in runs}
     [victim] = [
         p for p in two.family() if re.search(r"ServeReplica.*replica-0", " ".join(p.cmdline()))

@@ -11,6 +11,7 @@ import openai
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from tests.support.disk import checkpoint_ends
 from tests.support.models import BACKENDS, FIXTURES, HYBRID, source_of
 from tests.support.processes import process
 from tests.support.serving import COMMAND, command, reply_of, serving, system, user, wait_for
@@ -102,9 +103,10 @@ def test_entries_are_bound_to_the_model(cache, tmp_path, change):
 def test_two_running_servers_share_a_folder(cache):
     flags = (HYBRID, "--backend", "mlx", *ON)
     with serving(*flags) as one, serving(*flags) as other:
-        request = first_turn(one)
-        wait_for(lambda: list(cache.glob("states/*/*/state-*")))
-        assert next_turn(other, request).twinkv["prefilled"] <= 20
+        first = one.chat(reminded("Hello.", "Be brief."), max_tokens=4)
+        wait_for(lambda: any(end >= first.usage.prompt_tokens for end in checkpoint_ends(cache)))
+        report = next_turn(other, [user("Hello."), reply_of(first), GO]).twinkv
+        assert report["hidden"] and report["prefilled"] <= 20
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
