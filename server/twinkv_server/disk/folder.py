@@ -36,6 +36,10 @@ class RateLimitedError(Exception):
     """The write rate does not allow a file yet."""
 
 
+class OverWholeRateError(RateLimitedError):
+    """A file is larger than an hour's writes, so waiting will not help."""
+
+
 class Folder:
     """The device thread may queue writes and pin files. Other threads make the disk's calls.
 
@@ -174,6 +178,8 @@ class Folder:
         """
         size = _most_file_bytes(arrays, about)
         with self._changed:
+            if size > self._hourly_bytes:
+                raise OverWholeRateError
             if not self._rate_allows(size):
                 raise RateLimitedError
             self._allowance -= size

@@ -18,7 +18,7 @@ from twinkv_common.history.ledger import Carryover, Record
 from twinkv_common.history.visible import Link
 
 from . import names
-from .folder import Folder, RateLimitedError
+from .folder import Folder, OverWholeRateError, RateLimitedError
 
 _ANCESTORS_CHECKED_PER_TURN = 4
 _MOST_WAITING = 10_000  # records; one that is left out is still written with its next descendant
@@ -33,13 +33,15 @@ class Records:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._lock = threading.Lock()  # guards the next two
+        self._lock = threading.Lock()  # guards the next three
         self._names: WeakKeyDictionary[Record, str] = WeakKeyDictionary()
         self._by_name: WeakValueDictionary[str, Record] = WeakValueDictionary()
+        self._unwanted: dict[str, None] = {}  # the files of displaced records, children first
         # For a saved record, the ancestor at which the next turn resumes the checks.
         self._next_to_check: WeakKeyDictionary[Record, Record] = WeakKeyDictionary()
         self._waiting: deque[ref[Record]] = deque(maxlen=_MOST_WAITING)  # for the write rate
-        folder.after_lifting_rate(self._write_waiting)
+        self._oversized: deque[ref[Record]] = deque(maxlen=_MOST_WAITING)  # for the last save
+        folder.after_lifting_rate(self._write_oversized)
 
     def save(self, record: Record) -> None:
         self._folder.later(self._save, record)
@@ -63,8 +65,26 @@ class Records:
         self._waiting.append(ref(record))
         self._write_waiting()
 
+    def _discard(self, record: Record) -> None:
+        with self._lock:
+            name = self._names.get(record)
+            # An identical record that came later has taken over the file.
+            if name is None or self._by_name.get(name) is not record:
+                return
+            if len(self._unwanted) < _MOST_WAITING:
+                self._unwanted[name] = None
+        self._write_waiting()
+
+    def _write_oversized(self) -> None:
+        self._waiting.extend(self._oversized)
+        self._oversized.clear()
+        self._write_waiting()
+
     def _write_waiting(self) -> None:
-        while self._waiting:
+        """Displaced files are deleted last, as their replacements may be among those that wait."""
+        with self._lock:
+            unwanted = list(self._unwanted)
+        for _ in range(len(self._waiting)):
             record = self._waiting.popleft()()
             if not record:
                 continue
@@ -72,17 +92,24 @@ class Records:
                 if self._write_with_ancestors(record):
                     with suppress(RateLimitedError):
                         self._check_some_ancestors(record)
+            except OverWholeRateError:
+                self._oversized.append(ref(record))
             except RateLimitedError:
                 self._waiting.appendleft(ref(record))
                 return
+        for name in unwanted:
+            self._delete_if_replaced(name)
 
-    def _discard(self, record: Record) -> None:
+    def _delete_if_replaced(self, name: str) -> None:
         with self._lock:
-            name = self._names.get(record)
-            # An identical record that came later has taken over the file.
-            if name is None or self._by_name.get(name) is not record:
+            if name not in self._unwanted:
                 return
-        self._folder.delete(name)
+            del self._unwanted[name]
+        # A replacement has the same key. It has no file if it was too large, or left memory first.
+        group, _ = name.split("/")
+        others = set(self._folder.oldest_first(group)) - {name}
+        if any(map(names.is_record, others)):
+            self._folder.delete(name)
 
     def _write_with_ancestors(self, record: Record) -> bool:
         """Write what is missing from a record back to its nearest ancestor that has a file.
@@ -177,6 +204,7 @@ class Records:
         with self._lock:
             self._names[record] = name
             self._by_name[name] = record
+            self._unwanted.pop(name, None)
 
 
 def _record_to_json(record: Record, parent_name: str | None) -> dict[str, Any]:

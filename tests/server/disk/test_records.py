@@ -5,6 +5,7 @@ import shutil
 import time
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from tests.support.disk import TURN_TOKENS, Agent, count_calls, open_folder, wait_for_writes
@@ -230,3 +231,40 @@ def test_a_displaced_record_keeps_its_file_while_a_saved_turn_is_built_on_it(fol
     wait_for_writes(folder)
     assert after_a_restart(shorter, folder).reply.echoes == {"other"}
     assert after_a_restart(longer, folder).tokens() == longer.context
+
+
+@pytest.mark.parametrize("call_ids", ["a", "b", "bc"])
+def test_a_displaced_record_keeps_its_file_until_the_rate_allows_its_replacement(
+    tmp_path, call_ids
+):
+    folder = open_folder(tmp_path, hourly_bytes=20_000)
+    ledger = Ledger(store=Records(folder))
+    Agent(ledger).talk(call_id="a")
+    wait_for_writes(folder)
+    folder.write("other/file", {"kv": np.zeros(20_000, np.uint8)}, 0)  # uses up the rate
+    for call_id in call_ids:
+        agent = Agent(ledger)
+        agent.talk(call_id=call_id)
+        wait_for_writes(folder)
+        assert len(list(tmp_path.rglob("record-*"))) == 1
+    folder.lift_rate()
+    assert after_a_restart(agent, folder).reply.echoes == {call_ids[-1]}
+    wait_for_writes(folder)
+    assert len(list(tmp_path.rglob("re*.safetensors"))) == 1
+
+
+def test_a_record_larger_than_the_whole_rate_holds_back_no_other(tmp_path):
+    folder = open_folder(tmp_path, hourly_bytes=20_000)
+    ledger = Ledger(store=Records(folder))
+    Agent(ledger, name="large").talk()
+    wait_for_writes(folder)
+    [displaced] = record_files(folder)
+    large = Agent(ledger, name="large")
+    large.transcript = [7] * 10_000
+    large.talk()
+    small = Agent(ledger, name="small")
+    small.talk()
+    assert after_a_restart(small, folder).tokens() == small.context
+    assert displaced.exists()
+    folder.lift_rate()
+    assert after_a_restart(large, folder).tokens() == large.context
