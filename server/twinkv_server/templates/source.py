@@ -67,7 +67,10 @@ def read_template(path: Path) -> str:
 def _check_pasted(path: Path, text: str) -> None:
     """What an editor or a web page leaves around a template would be part of every prompt."""
     if text.lstrip().startswith("```") and text.rstrip().endswith("```"):
-        raise StartupError(f"{path} is in a Markdown fence: delete its first and last lines")
+        log.warning(
+            "%s is in a Markdown fence, which prompts will have: delete its first and last lines",
+            path,
+        )
     template = text.rstrip()
     if template.endswith("%}") and not template.endswith("-%}"):
         # Jinja drops one newline after a block's tag, and one at the end of the file.

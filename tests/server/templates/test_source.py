@@ -66,7 +66,6 @@ def test_jinja_is_read_as_it_is_since_saved_states_are_bound_to_it(tmp_path, tex
         ("{'chat_template': '{{ messages }}'}", "not valid JSON"),
         ('"chat_template": "{{ messages }}",', "not valid JSON"),
         ('[{"name": "default", "template": "{{ messages }}"}', "not valid JSON"),
-        (f"```jinja\n{TEMPLATE}```\n", "Markdown fence"),
         ('{"bos_token": "<s>"}', 'no "chat_template"'),
         ('{"template": "{{ messages }}"}', 'no "chat_template"'),
         ('{"chat_template": [7, {"name": []}]}', 'no "chat_template"'),
@@ -78,6 +77,14 @@ def test_a_template_in_any_other_wrapping_is_refused(tmp_path, text, cause):
     path.write_text(text)
     with pytest.raises(StartupError, match=cause):
         read_template(path)
+
+
+def test_a_template_in_a_markdown_fence_is_run_as_written_with_a_warning(tmp_path, caplog):
+    path = tmp_path / "own.jinja"
+    text = f"```jinja\n{TEMPLATE}```\n"
+    path.write_text(text)
+    assert read_template(path) == text
+    assert "is in a Markdown fence" in caplog.text
 
 
 @pytest.mark.parametrize("tag", ["%}", "-%}"])
