@@ -2,8 +2,9 @@
 
 import re
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import Field, model_validator
+from pydantic import Field, StringConstraints, model_validator
 
 from twinkv_common.errors import RequestError, StartupError
 
@@ -12,14 +13,17 @@ from ...model_files import read_text
 
 FACTS_PER_MARKER = 3
 
+# A fact is searched for as a whole word. An empty one is in any reply, and a padded one in few.
+_Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
 
 class Marker(Shape):
     """An animal, and the facts about it that the model is told and later asked for."""
 
-    animal: str
-    name: str
-    colour: str
-    friend: str
+    animal: _Word
+    name: _Word
+    colour: _Word
+    friend: _Word
 
     def facts_in(self, text: str) -> int:
         found = [
