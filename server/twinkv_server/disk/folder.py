@@ -30,6 +30,7 @@ _LEFT_FREE_BYTES = 1 << 30  # of the disk, for the user's other programs
 _IDLE_BACKLOG_BYTES = 256 << 20  # an idle save waits while more than this is queued
 _HEADER_BYTES = 1024  # more than a file's header takes, besides its `about`
 _BLOCK_BYTES = 4096
+_MOST_OPTIONAL_TASKS = 128
 
 
 class RateLimitedError(Exception):
@@ -71,6 +72,8 @@ class Folder:
         # States that are being evicted wait in memory for their turn.
         self._most_backlog_bytes = max(psutil.virtual_memory().available // 8, _IDLE_BACKLOG_BYTES)
         self._pinned: Counter[str] = Counter()  # paths
+        self._optional_tasks = 0  # queued by `later_unless_busy`
+        self._is_last_save = False
 
         self._writer = ThreadPoolExecutor(1, "twinkv-disk")
         self.later(self._make_space, 0)
@@ -150,6 +153,7 @@ class Folder:
     def lift_rate(self) -> None:
         """End the limit on the write rate, for the last save."""
         with self._changed:
+            self._is_last_save = True
             self._hourly_bytes = 1 << 62
             self._allowance = self._hourly_bytes
         for task in self._after_lifting:
@@ -201,9 +205,22 @@ class Folder:
         with suppress(RuntimeError):  # the folder is closed
             self._writer.submit(self._run_guarded, task, *arguments)
 
+    def later_unless_busy(self, task: Callable[..., object], *arguments: Any) -> None:
+        """As `later`, for a task that the next save makes up for. It is dropped if many wait."""
+        with self._changed:
+            if self._optional_tasks >= _MOST_OPTIONAL_TASKS and not self._is_last_save:
+                return
+            self._optional_tasks += 1
+        self.later(self._run_optional, task, *arguments)
+
     def close(self) -> None:
         """Returns when everything queued has been written."""
         self._writer.shutdown()
+
+    def _run_optional(self, task: Callable[..., object], *arguments: Any) -> None:
+        with self._changed:
+            self._optional_tasks -= 1
+        task(*arguments)
 
     def _run_guarded(self, task: Callable[..., object], *arguments: Any) -> None:
         try:

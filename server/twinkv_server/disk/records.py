@@ -33,21 +33,32 @@ class Records:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._lock = threading.Lock()  # guards the next three
+        self._lock = threading.Lock()  # guards the next four
         self._names: WeakKeyDictionary[Record, str] = WeakKeyDictionary()
         self._by_name: WeakValueDictionary[str, Record] = WeakValueDictionary()
         self._unwanted: dict[str, None] = {}  # the files of displaced records, children first
+        self._has_task = False  # whether `_write_waiting` is queued
         # For a saved record, the ancestor at which the next turn resumes the checks.
         self._next_to_check: WeakKeyDictionary[Record, Record] = WeakKeyDictionary()
-        self._waiting: deque[ref[Record]] = deque(maxlen=_MOST_WAITING)  # for the write rate
+        self._waiting: deque[ref[Record]] = deque(
+            maxlen=_MOST_WAITING
+        )  # for the writer or the rate
         self._oversized: deque[ref[Record]] = deque(maxlen=_MOST_WAITING)  # for the last save
         folder.after_lifting_rate(self._write_oversized)
 
     def save(self, record: Record) -> None:
-        self._folder.later(self._save, record)
+        self._waiting.append(ref(record))
+        self._wake_writer()
 
     def discard(self, record: Record) -> None:
-        self._folder.later(self._discard, record)
+        with self._lock:
+            name = self._names.get(record)
+            # An identical record that came later has taken over the file.
+            if name is None or self._by_name.get(name) is not record:
+                return
+            if len(self._unwanted) < _MOST_WAITING:
+                self._unwanted[name] = None
+        self._wake_writer()
 
     def load(self, keys: Iterable[bytes], space: str) -> list[Record]:
         broken: set[str] = set()
@@ -61,19 +72,12 @@ class Records:
                 return records
         return []
 
-    def _save(self, record: Record) -> None:
-        self._waiting.append(ref(record))
-        self._write_waiting()
-
-    def _discard(self, record: Record) -> None:
+    def _wake_writer(self) -> None:
+        """One task serves all that waits, so that tasks do not pile up behind a slow disk."""
         with self._lock:
-            name = self._names.get(record)
-            # An identical record that came later has taken over the file.
-            if name is None or self._by_name.get(name) is not record:
-                return
-            if len(self._unwanted) < _MOST_WAITING:
-                self._unwanted[name] = None
-        self._write_waiting()
+            if not self._has_task:
+                self._has_task = True
+                self._folder.later(self._write_waiting)
 
     def _write_oversized(self) -> None:
         self._waiting.extend(self._oversized)
@@ -83,6 +87,7 @@ class Records:
     def _write_waiting(self) -> None:
         """Displaced files are deleted last, as their replacements may be among those that wait."""
         with self._lock:
+            self._has_task = False
             unwanted = list(self._unwanted)
         for _ in range(len(self._waiting)):
             record = self._waiting.popleft()()
@@ -97,6 +102,9 @@ class Records:
             except RateLimitedError:
                 self._waiting.appendleft(ref(record))
                 return
+            except OSError:
+                self._wake_writer()  # for the records after this one
+                raise
         for name in unwanted:
             self._delete_if_replaced(name)
 

@@ -72,7 +72,7 @@ class _SavedPrefix:
         return self._folder.listing.pieces(self._key(start), ends, self._key)
 
     def read(self, pieces: list[Piece]) -> "_Reading":
-        self._folder.later(self._touch, pieces)
+        self._folder.later_unless_busy(self._touch, pieces)
         return _Reading(self._states, {piece: self._name(piece) for piece in pieces})
 
     def can_write(self, piece: Piece, urgent: bool) -> bool:
@@ -90,7 +90,7 @@ class _SavedPrefix:
                 for piece in superseded:
                     self._folder.delete(self._name(piece))
 
-        self._folder.later(tidy)
+        self._folder.later_unless_busy(tidy)
 
     def _refresh_block(self, start: int) -> None:
         """Chats that part within a block share its subfolder, so a crowded one is seldom listed.

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import threading
 import time
 
 import pytest
@@ -18,6 +19,7 @@ from tests.support.disk import (
     states_in,
     wait_for_writes,
 )
+from twinkv_common.cache.archive import Piece
 from twinkv_common.history.ledger import Ledger
 from twinkv_server.disk import files, quota
 from twinkv_server.disk.records import Records
@@ -135,3 +137,44 @@ def test_a_folder_that_was_left_empty_is_pruned(tmp_path):
     (tmp_path / "model" / "block").mkdir(parents=True)
     assert quota.prune(quota.scan(tmp_path), 0) == 0
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("is_last_save", [False, True])
+def test_touches_do_not_pile_up_behind_a_slow_writer_but_for_the_last_save(
+    tmp_path, monkeypatch, is_last_save
+):
+    folder = open_folder(tmp_path)
+    saved = states_in(folder).prefix("", [0] * 10)
+    pieces = [Piece("kv", 0, 10)]
+    calls = count_calls(monkeypatch, (folder, "touch"))
+    if is_last_save:
+        folder.lift_rate()
+    resumed = threading.Event()
+    folder.later(resumed.wait, 60)
+    for _ in range(500):
+        saved.read(pieces).close()
+        saved.keep(pieces, superseded=[])
+    resumed.set()
+    wait_for_writes(folder)
+    if is_last_save:
+        assert calls["touch"] == 1000
+    else:
+        assert 0 < calls["touch"] <= 128
+    calls.clear()
+    saved.keep(pieces, superseded=[])
+    wait_for_writes(folder)
+    assert calls["touch"] == 1
+
+
+def test_records_share_one_task_behind_a_slow_writer_and_all_are_written(tmp_path, monkeypatch):
+    folder = open_folder(tmp_path)
+    ledger = Ledger(store=Records(folder))
+    resumed = threading.Event()
+    folder.later(resumed.wait, 60)
+    calls = count_calls(monkeypatch, (folder, "later"))
+    for number in range(50):
+        Agent(ledger, name=str(number % 25)).talk()
+    resumed.set()
+    assert calls["later"] == 1
+    folder.close()
+    assert len(list(tmp_path.rglob("record-*"))) == 25
