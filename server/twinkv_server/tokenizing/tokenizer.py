@@ -74,10 +74,8 @@ class Tokenizer:
         for control, piece in self._slices(text):
             tokens += len(self._encode_segment_cached(control, piece))
             characters += len(control) + len(piece)
-            if tokens > ctx:
-                estimate = tokens * len(text) // characters
-                if estimate > 2 * ctx:
-                    return estimate
+            if tokens > 2 * ctx:
+                return tokens * len(text) // characters
         return None
 
     def count(self, text: str) -> int:

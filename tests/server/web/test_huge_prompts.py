@@ -88,6 +88,14 @@ def test_a_task_just_too_long_is_refused_before_its_history_is_read(shifting, wa
     assert answer.status_code == 400 and sum(tokenised) < 6 * CTX
 
 
+def test_the_size_is_exact_up_to_twice_the_context_though_the_start_is_denser(shifting):
+    tokenizer = shifting.service.model.tokenizer
+    dense, sparse = "7 1 " * 20_000, huge()[:200_000]
+    ctx = tokenizer.count(dense + sparse) // 2 + 100
+    assert tokenizer.estimate_if_oversized(dense + sparse, ctx) is None
+    assert tokenizer.estimate_if_oversized(dense + sparse, ctx - 200)
+
+
 def test_truncation_auto_is_refused_in_the_stream_where_codex_looks(qwen, watch):
     tokenised = watch(qwen)
     answer = post(qwen, "/v1/responses", NEVER_FITS["first task"](), stream=True)
