@@ -14,7 +14,7 @@ from twinkv_common.cache.archive import Piece
 from .names import parse_piece_file
 
 STALE_SECONDS = 10  # after which other servers may have changed what was listed
-_CROWD = 64  # files in one subfolder
+_CROWD = 1000  # files in one subfolder, which take about a millisecond to list again
 
 
 class _Subfolder:

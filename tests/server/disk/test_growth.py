@@ -34,8 +34,9 @@ def save_chats(states, numbers, length=CHAT):
 
 
 @pytest.fixture
-def crowded(tmp_path):
-    """A server whose first block has 200 files, which it has listed."""
+def crowded(tmp_path, monkeypatch):
+    """A server whose first block has 200 files, which it has listed and takes for a crowd."""
+    monkeypatch.setattr("twinkv_server.disk.listing._CROWD", 64)
     states = states_in(open_folder(tmp_path))
     save_chats(states, range(100), length=30)
     assert restorable(states, chat_tokens(7, CHAT)) == 30
@@ -71,6 +72,14 @@ def test_another_servers_short_chat_in_a_crowded_block_is_found_later(
     save_chats(states_in(open_folder(tmp_path)), [1000], length=30)
     pass_time(monkeypatch, 60)
     assert restorable(crowded, chat_tokens(1000, CHAT)) == 30
+
+
+def test_among_hundreds_of_files_another_servers_short_chat_is_found_at_once(tmp_path):
+    states = states_in(open_folder(tmp_path))
+    save_chats(states, range(100), length=30)
+    assert restorable(states, chat_tokens(7, CHAT)) == 30
+    save_chats(states_in(open_folder(tmp_path)), [1000], length=30)
+    assert restorable(states, chat_tokens(1000, CHAT)) == 30
 
 
 def test_files_that_were_cleared_from_a_crowded_block_are_not_offered(crowded):
