@@ -174,7 +174,7 @@ def test_fifty_kills_in_saving_never_give_a_wrong_reply(cache):
                     set(cache.rglob("kv-*")),
                 )
                 wait_for(lambda before=before: set(cache.rglob("kv-*")) - before)
-                time.sleep(rng.uniform(0, 0.04))
+                time.sleep(rng.uniform(0, 0.08))  # a save is up to six files
                 server.process.kill()
             torn = len(list(cache.rglob("*.tmp")))
     assert torn > 10 and 0 < sum(restored) < 50
