@@ -44,7 +44,15 @@ def repaired(value: Any, depth: int = MAX_DEPTH) -> Any:
     if depth == 0:
         raise RequestError(_TOO_DEEP)
     if isinstance(value, dict):
-        return {repaired(key): repaired(item, depth - 1) for key, item in value.items()}
+        # A long history is mostly ASCII keys and values, and a call for each would double the time.
+        copy = {}
+        for key, item in value.items():
+            if not key.isascii():
+                key = repaired(key)
+            if not (isinstance(item, str) and item.isascii()):
+                item = repaired(item, depth - 1)
+            copy[key] = item
+        return copy
     if isinstance(value, list):
         return [repaired(item, depth - 1) for item in value]
     return value

@@ -4,6 +4,7 @@ All its KV is saved. A checkpoint costs thousands of tokens of KV, so only those
 would keep longest: the shared ones, the major milestones, and those that no turn has superseded.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -84,6 +85,7 @@ def _stops(path: list[Node], lasting: list[Piece], checkpoint_tokens: int) -> It
     """The nodes whose checkpoints are worth writing, and the last node in any case."""
     least_gain = checkpoint_tokens // _WORTH_WRITING
     gap = milestone_gap(Milestone.MAJOR, checkpoint_tokens)
+    ends = [piece.end for piece in lasting]
     previous = 0
     previous_shared = 0  # a shared one outlives the others, so only its like make it needless
     for node in path[:-1]:
@@ -97,8 +99,10 @@ def _stops(path: list[Node], lasting: list[Piece], checkpoint_tokens: int) -> It
         elif node.end - previous < least_gain:
             continue
         elif checkpoint.superseded:
-            has_neighbour = any(0 < abs(node.end - piece.end) < gap for piece in lasting)
-            if checkpoint.milestone is not Milestone.MAJOR or has_neighbour:
+            if checkpoint.milestone is not Milestone.MAJOR:
+                continue
+            near = ends[bisect_right(ends, node.end - gap) : bisect_left(ends, node.end + gap)]
+            if any(end != node.end for end in near):
                 continue
         previous = node.end
         yield node

@@ -222,6 +222,8 @@ class PrefixTree:
 
     def _touch(self, node: Node, lasting: bool = False) -> None:
         for above in node.lineage():
+            if above.last_used == self._now and not lasting:
+                return  # the rest of the path was touched with it
             above.last_used = self._now
             if lasting:
                 above.lasting = True
