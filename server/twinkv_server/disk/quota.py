@@ -193,17 +193,14 @@ class Sweep:
 def _walk(root: str) -> Iterator[Entry]:
     folders = [root]
     while folders:
-        folder = folders.pop()
-        try:
-            listed = os.listdir(folder)
-        except OSError:
-            continue  # another server may be pruning
-        for name in listed:
-            entry = _entry(f"{folder}/{name}")
-            if entry and name != ABOUT_FILE:
-                if entry.is_folder:
-                    folders.append(entry.path)
-                yield entry
+        # Another server may be pruning. `scandir` reads a large folder a little at a time.
+        with suppress(OSError), os.scandir(folders.pop()) as listed:
+            for found in listed:
+                entry = _entry(found.path)
+                if entry and found.name != ABOUT_FILE:
+                    if entry.is_folder:
+                        folders.append(entry.path)
+                    yield entry
 
 
 def _entry(path: str) -> Entry | None:
