@@ -140,7 +140,8 @@ def test_miss_reasons_in_each_apis_own_words(qwen):
         return found and found.cache_miss_reason.type
 
     qwen.say("Fine.")
-    task = user("Explain every miss, at some length, please.")
+    # It is longer than the tools, which other requests have left in the cache.
+    task = user("Explain every miss, at some length, please. " * 50)
     first = message(qwen, task, system="One.")
     assert (
         claude(task, {"role": "assistant", "content": "Fine."}, HI, system="One.", compare=first.id)
