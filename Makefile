@@ -24,7 +24,6 @@ test-device: .venv/dev.stamp
 	@$(BIN)/python -m tests.device_report $(ARGS)
 
 bench: .venv/dev.stamp
-	$(BIN)/python -m bench.overhead
 	$(BIN)/python -m bench.device_idle
 	$(BIN)/python -m bench.agent_trace
 	$(BIN)/python -m bench.quantization
@@ -38,6 +37,7 @@ bench: .venv/dev.stamp
 	$(BIN)/python -m bench.routing
 	$(BIN)/python -m bench.cluster_simulation $(TRACES)
 	$(if $(TRACES),$(BIN)/python -m bench.replay $(TRACES))
+	$(BIN)/python -m bench.overhead
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "twinkv needs Python 3.11 or later: make PYTHON=python3.12 ...")'
