@@ -17,9 +17,11 @@ from .cache import transfer
 from .cache.pages import NO_PAGES, Allocation, PageAllocator, pages_for, slots_of
 from .cache.pool import PAGE
 from .cache.store import Cache
+from .kernels import Kernels
 from .mesh import Mesh
 from .model import Model
 from .step import Stepper
+from .weights.loader import load_weights
 
 _MOVED_AT_ONCE = 1024  # tokens, in a slide
 
@@ -42,7 +44,10 @@ class JaxEngine:
         self.copied_tokens = 0  # of KV, so far
 
         mesh = Mesh(limits.tp_size)
-        self._model = Model(files, sharding, mesh, limits)
+        weights = load_weights(files, sharding, mesh, limits.dtype)
+        kernels = Kernels.choose(sharding.local, limits)
+        kernels.prepare_weights(weights)
+        self._model = Model(sharding.local, weights, mesh, kernels, limits)
         self._cache = Cache(sharding, mesh, limits, pages=limits.cache_bytes // self._page_bytes)
         self.reset()
 

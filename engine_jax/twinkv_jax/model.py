@@ -2,25 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from twinkv_common.model.layers import Attention
-from twinkv_common.model.sharding import Sharding
 from twinkv_common.model.sizing import Limits, round_up
+from twinkv_common.model.spec import ModelSpec
 
 from .cache.pool import PAGE
 from .cache.store import Cache
 from .kernels import Kernels
-from .kernels.cuda.cudnn import HeadShape
 from .layers import attention, decoder, mtp
 from .layers.batch import Batch, BatchRow, Shape, pack_batch
 from .layers.decoder import LayerGroup, Pending
 from .mesh import Mesh
-from .weights.loader import load_weights
+from .weights.loader import Weights
 
 # On a CPU, dispatching each group is a large share of a pass with this few tokens. Such a pass runs
 # all the layers as one program, at the price of a longer compile.
@@ -41,13 +38,15 @@ class Forward(NamedTuple):
 class Model:
     """Queues the programs that read the weights. Only the device thread uses it."""
 
-    def __init__(self, files: list[Path], sharding: Sharding, mesh: Mesh, limits: Limits) -> None:
+    def __init__(
+        self, spec: ModelSpec, weights: Weights, mesh: Mesh, kernels: Kernels, limits: Limits
+    ) -> None:
+        """The spec and the weights are one rank's."""
         self.mesh = mesh
-        self.spec = sharding.local
-        self.weights = load_weights(files, sharding, mesh, limits.dtype)
-        self.ends = self.weights.ends
-        self.kernels = Kernels.choose(limits, self._paged_head_shapes())
-        self.kernels.prepare_weights(self.weights)
+        self.spec = spec
+        self.weights = weights
+        self.ends = weights.ends
+        self.kernels = kernels
         self._draft_length = limits.draft
         self._table_pages = round_up(limits.ctx, self.kernels.block) // PAGE
         self._has_checkpoints = self.spec.checkpoint_bytes(limits.itemsize) > 0
@@ -194,11 +193,3 @@ class Model:
         if self.kernels.native and shape.rows * shape.tokens <= _MOST_TOKENS_IN_ONE_PROGRAM:
             return [self._all_layers]
         return self._groups
-
-    def _paged_head_shapes(self) -> set[HeadShape]:
-        mixers = [layer.mixer for layer in self.spec.all_layers]
-        return {
-            HeadShape(heads=mixer.heads, kv_heads=mixer.kv_heads, head_dim=mixer.head_dim)
-            for mixer in mixers
-            if isinstance(mixer, Attention) and not mixer.window
-        }

@@ -8,8 +8,9 @@ from tests.support.engine_checks import worst_error
 from tests.support.models import CACHE_DIR, load_engine, source_of
 from twinkv_common.model.quantization import Packing
 from twinkv_jax.cache.pool import PAGE, KvPool
-from twinkv_jax.kernels import Kernels, cpu, xla
+from twinkv_jax.kernels import Kernels, cpu
 from twinkv_jax.kernels.cuda import cudnn
+from twinkv_jax.kernels.xla import attention as xla
 from twinkv_jax.weights.packed import pack, unpack
 from twinkv_server.runtime.backends import select_backend
 

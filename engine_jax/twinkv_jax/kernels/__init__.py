@@ -5,7 +5,6 @@ delta rule's keys and values), S tokens that are attended to.
 """
 
 import os
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +12,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from twinkv_common.model.sizing import Limits, round_up
+from twinkv_common.model.spec import ModelSpec
 
 from ..cache.pool import PAGE, KvPool, read_lanes, write_lanes
 from ..mesh import AXIS
 from ..weights.packed import Matrix, row_count, select, unpack
-from . import cpu, xla
+from . import cpu
 from .cuda import cudnn
+from .xla import attention as xla_attention
+from .xla import delta as xla_delta
+from .xla import matmul as xla_matmul
 
 _CPU_BLOCK = 256
 _GPU_BLOCK = 4096  # each turn of the attention loop costs a GPU a round trip to the host
@@ -35,7 +38,7 @@ class Kernels(NamedTuple):
     sharded: bool = False  # whether there are several ranks
 
     @staticmethod
-    def choose(limits: Limits, attention_shapes: Iterable[cudnn.HeadShape]) -> "Kernels":
+    def choose(spec: ModelSpec, limits: Limits) -> "Kernels":
         tuned = os.environ.get("TWINKV_KERNELS", "").strip().lower() != "xla"
         context = round_up(limits.ctx, PAGE)
         sharded = limits.tp_size > 1
@@ -46,9 +49,15 @@ class Kernels(NamedTuple):
         fused = (
             tuned
             and limits.dtype == "bfloat16"
-            and all(cudnn.works(shape, block) for shape in attention_shapes)
+            and all(cudnn.works(shape, block) for shape in cudnn.head_shapes(spec))
         )
         return Kernels(cpu=False, block=block, fused=fused, sharded=sharded)
+
+    @staticmethod
+    def for_gpu(spec: ModelSpec, limits: Limits, hopper: bool) -> "Kernels":
+        """What a GPU runs if every trial passes."""
+        block = min(_GPU_BLOCK, round_up(limits.ctx, PAGE))
+        return Kernels(cpu=False, block=block, sharded=limits.tp_size > 1)
 
     def prepare_weights(self, weights: Any) -> None:
         """Call this once, when the weights are loaded."""
@@ -89,7 +98,7 @@ class Kernels(NamedTuple):
         if self.native and cpu.can_multiply(weight):
             product = cpu.matmul(flat, weight)
         else:
-            product = xla.matmul(flat, weight, weight_first=self.cpu)
+            product = xla_matmul.matmul(flat, weight, weight_first=self.cpu)
         return jnp.reshape(product, (*x.shape[:-1], -1))
 
     def attention(
@@ -102,23 +111,25 @@ class Kernels(NamedTuple):
         _, count, _, _, dim = queries.shape
         if self.native and dim % 8 == 0:
             return cpu.paged_attention(queries, pool, table, starts, lengths)
-        attend: xla.Attend = xla.attend
+        attend: xla_attention.Attend = xla_attention.attend
         if self.fused and count >= cudnn.FEWEST_QUERIES:
             attend = cudnn.attend
-        return xla.paged_attention(
+        return xla_attention.paged_attention(
             queries, pool, table, starts, lengths, block=self.block, attend=attend
         )
 
     def masked_attention(self, queries: Array, keys: Array, values: Array, seen: Array) -> Array:
         """As `attention`, over those of `keys [B,S,H,D]` that `seen [B,T,S]` shows each query."""
-        output, _ = xla.attend(xla.scale_queries(queries, keys.dtype), keys, values, seen)
+        output, _ = xla_attention.attend(
+            xla_attention.scale_queries(queries, keys.dtype), keys, values, seen
+        )
         return output
 
     def delta_rule(
-        self, inputs: xla.DeltaInputs, states: Array, lanes: Array
+        self, inputs: xla_delta.DeltaInputs, states: Array, lanes: Array
     ) -> tuple[Array, Array]:
-        """As `xla.delta_rule`, on these lanes of `states`. A lane past the last is padding."""
+        """The delta rule on these lanes of `states`. A lane past the last is padding."""
         if self.native:
             return cpu.delta_rule(inputs, states, lanes)
-        outputs, advanced = xla.delta_rule(inputs, read_lanes(states, lanes))
+        outputs, advanced = xla_delta.delta_rule(inputs, read_lanes(states, lanes))
         return outputs, write_lanes(states, lanes, advanced)

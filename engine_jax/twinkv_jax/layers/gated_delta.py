@@ -11,7 +11,7 @@ from twinkv_common.model.layers import GatedDelta
 
 from ..cache.pool import LayerState, from_bits, read_lanes, to_bits, write_lanes
 from ..kernels import Kernels
-from ..kernels.xla import DeltaInputs
+from ..kernels.xla.delta import DeltaInputs
 from ..weights.packed import Tensors
 from .batch import Batch
 from .linear import linear

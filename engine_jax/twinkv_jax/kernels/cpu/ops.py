@@ -6,7 +6,7 @@ from jax import Array
 
 from ...cache.pool import KvPool
 from ...weights.packed import Matrix, Packed
-from ..xla import DeltaInputs
+from ..xla.delta import DeltaInputs
 
 
 def can_multiply(weight: Matrix) -> bool:

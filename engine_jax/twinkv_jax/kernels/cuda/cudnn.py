@@ -7,7 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .. import xla
+from twinkv_common.model.layers import Attention
+from twinkv_common.model.spec import ModelSpec
+
+from ..xla import attention as xla
 
 log = logging.getLogger("twinkv")
 
@@ -18,6 +21,16 @@ class HeadShape(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
+
+
+def head_shapes(spec: ModelSpec) -> set[HeadShape]:
+    """Those of the layers that attend over pages."""
+    mixers = [layer.mixer for layer in spec.all_layers]
+    return {
+        HeadShape(heads=mixer.heads, kv_heads=mixer.kv_heads, head_dim=mixer.head_dim)
+        for mixer in mixers
+        if isinstance(mixer, Attention) and not mixer.window
+    }
 
 
 def attend(queries: Array, keys: Array, values: Array, seen: Array) -> tuple[Array, Array]:

@@ -1,0 +1,1 @@
+"""The heavy operations in plain XLA, which runs on any device."""
