@@ -19,6 +19,28 @@ CONFIG_27B = {
     },
 }
 
+CONFIG_35B = {
+    "model_type": "qwen3_5_moe",
+    "text_config": {
+        "vocab_size": 248320,
+        "hidden_size": 2048,
+        "num_hidden_layers": 40,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "max_position_embeddings": 262144,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+    },
+}
+
 # In the multimodal form, which omits every value that equals transformers' default.
 CONFIG_GEMMA3_27B = {
     "model_type": "gemma3",
