@@ -38,11 +38,12 @@ gpu_device_info {{
 
 def compile_for_h100(jitted: Any, *arrays: Any, **static: Any) -> Any:
     """Only the shapes and types of the arrays are read."""
+    placed = jax.tree.map(lambda array: abstract(array.shape, array.dtype, _placement()), arrays)
+    return jitted.lower(*placed, **static).compile()
 
-    def on_device(array: Any) -> Any:
-        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=_placement())
 
-    return jitted.lower(*jax.tree.map(on_device, arrays), **static).compile()
+def abstract(shape: tuple[int, ...], dtype: Any, sharding: Any = None) -> Any:
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)  # type: ignore[no-untyped-call]
 
 
 @cache

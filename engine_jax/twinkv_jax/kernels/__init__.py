@@ -4,6 +4,7 @@ Shapes: B rows, T new tokens, H heads, G query heads per KV head, D head size (K
 delta rule's keys and values), S tokens that are attended to.
 """
 
+import logging
 import os
 from typing import Any, NamedTuple
 
@@ -18,11 +19,14 @@ from ..cache.pool import PAGE, KvPool, read_lanes, write_lanes
 from ..mesh import AXIS
 from ..weights.packed import Matrix, row_count, select, unpack
 from . import cpu
-from .cuda import cudnn
+from .cuda import cudnn, trials
 from .xla import attention as xla_attention
 from .xla import delta as xla_delta
 from .xla import matmul as xla_matmul
 
+log = logging.getLogger("twinkv")
+
+_HOPPER = "9.0"  # its compute capability
 _CPU_BLOCK = 256
 _GPU_BLOCK = 4096  # each turn of the attention loop costs a GPU a round trip to the host
 _GPU_EXPERT_TILES = 64
@@ -36,28 +40,46 @@ class Kernels(NamedTuple):
     native: bool = False  # the C++ kernels for a CPU
     fused: bool = False  # cuDNN's fused attention, for prefill
     sharded: bool = False  # whether there are several ranks
+    hopper: frozenset[str] = frozenset()  # the modules in `cuda/` that have passed their trials
+    interpret: bool = False  # whether those run in Pallas's interpreter
 
     @staticmethod
     def choose(spec: ModelSpec, limits: Limits) -> "Kernels":
-        tuned = os.environ.get("TWINKV_KERNELS", "").strip().lower() != "xla"
-        context = round_up(limits.ctx, PAGE)
-        sharded = limits.tp_size > 1
-        if jax.default_backend() == "cpu":
-            block = min(_CPU_BLOCK, context)
-            return Kernels(cpu=True, block=block, native=tuned and cpu.load(), sharded=sharded)
-        block = min(_GPU_BLOCK, context)
-        fused = (
-            tuned
-            and limits.dtype == "bfloat16"
-            and all(cudnn.works(shape, block) for shape in cudnn.head_shapes(spec))
-        )
-        return Kernels(cpu=False, block=block, fused=fused, sharded=sharded)
+        """`TWINKV_KERNELS=xla` uses no kernel, and `interpret` runs Hopper's on a CPU."""
+        choice = os.environ.get("TWINKV_KERNELS", "").strip().lower()
+        interpret = choice == "interpret"
+        if jax.default_backend() == "cpu" and not interpret:
+            return Kernels(
+                cpu=True,
+                block=min(_CPU_BLOCK, round_up(limits.ctx, PAGE)),
+                native=choice != "xla" and cpu.load(),
+                sharded=limits.tp_size > 1,
+            )
+        kernels = Kernels.plain_gpu(limits)._replace(interpret=interpret)
+        if choice != "xla":
+            kernels = kernels._tuned(spec, limits.dtype)
+        log.info("kernels: %s", ", ".join(sorted(kernels.hopper)) or "plain XLA")
+        return kernels
 
     @staticmethod
-    def for_gpu(spec: ModelSpec, limits: Limits, hopper: bool) -> "Kernels":
-        """What a GPU runs if every trial passes."""
+    def plain_gpu(limits: Limits) -> "Kernels":
         block = min(_GPU_BLOCK, round_up(limits.ctx, PAGE))
         return Kernels(cpu=False, block=block, sharded=limits.tp_size > 1)
+
+    def _tuned(self, spec: ModelSpec, dtype: str) -> "Kernels":
+        """With each kernel that passes its trial on this card."""
+        hopper: frozenset[str] = frozenset()
+        if self.interpret or jax.devices()[0].compute_capability == _HOPPER:
+            hopper = trials.passing_kernels(spec, dtype, self.interpret)
+        fused = (
+            "prefill_attention" not in hopper
+            and dtype == "bfloat16"
+            and all(cudnn.works(shape, self.block) for shape in cudnn.head_shapes(spec))
+        )
+        return self._replace(hopper=hopper, fused=fused)
+
+    def uses(self, name: str) -> bool:
+        return name in self.hopper
 
     def prepare_weights(self, weights: Any) -> None:
         """Call this once, when the weights are loaded."""
