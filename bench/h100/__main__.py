@@ -1,0 +1,212 @@
+"""Compiles each step for an H100, prints what it does, and fails past the budgets."""
+
+import math
+import sys
+from collections import Counter as Tally
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+import jax
+
+from tests.support.configs import CONFIG_27B, CONFIG_35B
+from twinkv_common.model.families import read_config
+from twinkv_common.model.spec import ModelSpec
+
+from . import hlo
+from .counting import Cost, Counter
+from .recording import Call
+from .steps import STEPS, AbstractEngine, Step
+from .target import BYTES_PER_SECOND, compile_for_h100
+
+_MODELS = {"27B": CONFIG_27B, "35B-A3B": CONFIG_35B}
+_FORMATS = ("bfloat16", "4bit")
+
+_MOST_BYTES = 1.25  # times the least
+_MOST_KERNELS_IN_27B = {"decode": 1200, "prefill": 4000}
+
+# The model of a step's time.
+_FLOPS_PER_SECOND = 600e12
+_KERNEL_SECONDS = 2e-6
+_WAIT_SECONDS = 20e-6
+
+_COLUMNS = "{:34} {:>8} {:>6} {:>8} {:>8} {:>8} {:>10} {:>16} {:>11}"
+
+
+class Compiled(NamedTuple):
+    text: str
+    module: hlo.Module
+    temporary_bytes: int
+
+
+class Outcome(NamedTuple):
+    programs: int
+    cost: Cost
+    temporary_bytes: int
+
+
+class Compiler:
+    """Compiles each program of one engine once."""
+
+    def __init__(self, engine: AbstractEngine) -> None:
+        self._engine = engine
+        self._compiled: dict[Hashable, Compiled] = {}
+
+    def programs(self, calls: list[Call]) -> Iterator[tuple[Compiled, int]]:
+        """Each distinct program, and how often it is called."""
+        by_signature = {call.signature: call for call in calls}
+        for signature, times in Tally(call.signature for call in calls).items():
+            if signature not in self._compiled:
+                self._compiled[signature] = _compile(by_signature[signature])
+            yield self._compiled[signature], times
+
+    def counter(self, compiled: Compiled, step: Step) -> Counter:
+        # The only loop of unknown length is plain XLA's attention, over blocks of the context.
+        turns = math.ceil((step.context + self._engine.tokens(step)) / self._engine.kernels.block)
+        return Counter(compiled.module, self._engine.load(step), open_turns=turns)
+
+
+def _compile(call: Call) -> Compiled:
+    compiled = compile_for_h100(call.program.jitted, *call.arrays, **call.static)
+    memory = compiled.memory_analysis()
+    outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    text = compiled.as_text()
+    return Compiled(text, hlo.parse(text), memory.temp_size_in_bytes + outputs)
+
+
+def _spec(model: str, weights: str) -> ModelSpec:
+    spec = read_config(_MODELS[model])
+    if weights == "4bit":
+        return spec.quantized(4)
+    return spec
+
+
+def _print_row(name: str, engine: AbstractEngine, step: Step, outcome: Outcome) -> None:
+    cost = outcome.cost
+    seconds = max(cost.nbytes / BYTES_PER_SECOND, engine.flops(step) / _FLOPS_PER_SECOND)
+    seconds += cost.kernels * _KERNEL_SECONDS + cost.host_waits * _WAIT_SECONDS
+    row = _COLUMNS.format(
+        name,
+        outcome.programs,
+        cost.host_waits,
+        cost.kernels,
+        f"{cost.nbytes / 1e9:.1f}",
+        f"{cost.derived_bytes / 1e9:.1f}",
+        f"{cost.nbytes / engine.least_bytes(step):.2f}",
+        f"{outcome.temporary_bytes >> 20} of {engine.spare_bytes >> 20}",
+        f"{1000 * seconds:.1f}",
+    )
+    print(row, flush=True)
+
+
+def _misses(model: str, engine: AbstractEngine, step: Step, outcome: Outcome) -> Iterator[str]:
+    cost = outcome.cost
+    if step.kind != "prefill":
+        if cost.host_waits > 1:
+            yield f"{cost.host_waits} host waits"
+        ratio = cost.nbytes / engine.least_bytes(step)
+        if ratio > _MOST_BYTES:
+            yield f"{ratio:.2f} times the least bytes"
+    if model == "27B" and cost.kernels > _MOST_KERNELS_IN_27B.get(step.kind, math.inf):
+        yield f"{cost.kernels} kernels"
+    if outcome.temporary_bytes > engine.spare_bytes:
+        yield f"{outcome.temporary_bytes >> 20} MiB of temporaries"
+
+
+def _print_largest(counter: Counter, times: int, least_bytes: int) -> None:
+    for instruction, cost in counter.by_instruction():
+        if cost.nbytes * times > least_bytes / 100:
+            shapes = [result.shape for result in instruction.results][:2]
+            print(f"    {times} x {cost.nbytes / 1e6:9.1f} MB  {instruction.name} {shapes}")
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+@click.option(
+    "--model",
+    "models",
+    multiple=True,
+    default=list(_MODELS),
+    type=click.Choice(list(_MODELS), case_sensitive=False),
+)
+@click.option(
+    "--format",
+    "formats",
+    multiple=True,
+    default=_FORMATS,
+    type=click.Choice(_FORMATS, case_sensitive=False),
+)
+@click.option(
+    "--step",
+    "kinds",
+    multiple=True,
+    type=click.Choice(["decode", "verify", "prefill"], case_sensitive=False),
+)
+@click.option("--rows", type=click.Choice([1, 32]))
+@click.option(
+    "--fallback", is_flag=True, help="Compile the path of other cards. It has no budgets."
+)
+@click.option("--largest", is_flag=True, help="List what moves over 1% of a step's least bytes.")
+@click.option(
+    "--dump", type=click.Path(file_okay=False, path_type=Path), help="A folder for the HLO."
+)
+def main(
+    models: tuple[str, ...],
+    formats: tuple[str, ...],
+    kinds: tuple[str, ...],
+    rows: int | None,
+    fallback: bool,
+    largest: bool,
+    dump: Path | None,
+) -> None:
+    """Compile twinkv's steps for an H100, with no GPU. With no choice, all of them."""
+    steps = [
+        step for step in STEPS if step.kind in (kinds or [step.kind]) and rows in (None, step.rows)
+    ]
+    if dump:
+        dump = dump.expanduser()
+        dump.mkdir(parents=True, exist_ok=True)
+    print(f"Compiled by jax {jax.__version__}, with no autotuning. Nothing has run.")
+    print("'Derived' is the part that comes from kernels' grids. The time is a model.")
+    heads = (
+        "programs",
+        "waits",
+        "kernels",
+        "GB",
+        "derived",
+        "over least",
+        "temporaries MiB",
+        "modelled ms",
+    )
+    print(_COLUMNS.format("", *heads))
+    missed = []
+    for model in models:
+        for weights in formats:
+            engine = AbstractEngine(_spec(model, weights), hopper=not fallback)
+            compiler = Compiler(engine)
+            for step in steps:
+                name = f"{model} {weights} {step.kind} {step.rows} x {step.context // 1000}k"
+                recorded = engine.record(step)
+                programs = list(compiler.programs(recorded.calls))
+                costs = [compiler.counter(each, step).total() * times for each, times in programs]
+                outcome = Outcome(
+                    programs=len(recorded.calls),
+                    cost=sum(costs, Cost(host_waits=recorded.host_waits)),
+                    temporary_bytes=max(each.temporary_bytes for each, _ in programs),
+                )
+                _print_row(name, engine, step, outcome)
+                missed += [f"{name}: {miss}" for miss in _misses(model, engine, step, outcome)]
+                if largest:
+                    for each, times in programs:
+                        _print_largest(
+                            compiler.counter(each, step), times, engine.least_bytes(step)
+                        )
+                if dump:
+                    path = dump / f"{model}-{weights}-{step.kind}-{step.rows}.hlo"
+                    path.write_text("\n".join(each.text for each, _ in programs))
+    if missed and not fallback:
+        sys.exit("past the budgets:\n  " + "\n  ".join(missed))
+
+
+if __name__ == "__main__":
+    main()
