@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 NVIDIA := $(shell command -v nvidia-smi)
 comma := ,
+# `make h100 JAX=0.12.1` pins that version, in a venv of its own.
+H100_VENV := .venv-h100$(if $(JAX),-$(JAX))
 
-.PHONY: serve test lint test-slow test-device bench
+.PHONY: serve test lint test-slow test-device bench h100
 
 serve: .venv/serve.stamp
 	$(BIN)/twinkv serve $(ARGS)
@@ -39,9 +41,12 @@ bench: .venv/dev.stamp
 	$(if $(TRACES),$(BIN)/python -m bench.replay $(TRACES))
 	$(BIN)/python -m bench.overhead
 
-$(BIN)/python:
+h100: $(H100_VENV)/h100.stamp
+	JAX_PLATFORMS=cpu $(H100_VENV)/bin/python -m bench.h100 $(ARGS)
+
+$(BIN)/python $(H100_VENV)/bin/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "twinkv needs Python 3.11 or later: make PYTHON=python3.12 ...")'
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(@:/bin/python=)
 
 .venv/serve.stamp: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.$(if $(NVIDIA),[cuda])'
@@ -52,4 +57,9 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet 'pip>=25.1'
 	$(BIN)/pip install --quiet --editable '.[all$(if $(NVIDIA),$(comma)cuda)]' --group dev
 	$(BIN)/pip install --quiet --no-deps trl==1.20.0
+	touch $@
+
+# It compiles for an H100 and runs nothing, so the driver has no say in the extra.
+$(H100_VENV)/h100.stamp: pyproject.toml | $(H100_VENV)/bin/python
+	$(H100_VENV)/bin/pip install --quiet --editable '.[cuda]' $(if $(JAX),'jax[cuda13]==$(JAX)')
 	touch $@
