@@ -130,7 +130,9 @@ class AbstractEngine:
         total = 0.0
         for name, count in self._weights_read(prefix, tokens).items():
             packing = self.spec.packings.get(name)
-            total += count * (packing.bytes_per_weight(itemsize) if packing else itemsize)
+            total += count * (
+                packing.bytes_per_weight(itemsize, weight.shape[-1]) if packing else itemsize
+            )
         return total
 
     def _weights_read(self, prefix: str, tokens: int) -> dict[str, float]:

@@ -3,22 +3,15 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from ..errors import StartupError
-from .formats import AFFINE, FORMATS, Format
+from .formats import AFFINE, WHOLE_ROW, Format
 from .tensors import Weight
 
 _PREFIX = re.compile(r"^(model\.language_model\.|language_model\.(model\.)?|model\.)")
 _ADVICE = "use an MLX 4- or 8-bit conversion, or the bfloat16 original with --quantize 8 or 4"
-
-
-class FormatError(StartupError):
-    """The weights are packed in a way that the table of formats does not have."""
-
-    def __init__(self, what: str) -> None:
-        self.refusal = f"{what} is not supported"
-        super().__init__(f"{self.refusal}: {_ADVICE}")
+# The quantisers for GPUs leave these alone, whether or not a config says so.
+_SELDOM_PACKED = re.compile(r"embed_tokens|lm_head|.*\.(gate|shared_expert_gate|in_proj_[ab])")
 
 
 def plain_name(stored: str) -> str:
@@ -31,7 +24,7 @@ class Packing:
     """How one matrix is packed."""
 
     bits: int
-    group: int = 64  # weights of a row that share a scale and a bias
+    group: int = 64  # weights of a row that share a scale, or WHOLE_ROW
     format: Format = AFFINE
 
     @staticmethod
@@ -43,8 +36,16 @@ class Packing:
             raise StartupError(f"{name} is not a 4- or 8-bit matrix of {inputs} inputs: {_ADVICE}")
         return Packing(bits, group)
 
-    def bytes_per_weight(self, itemsize: int) -> float:
-        return self.bits / 8 + self.format.values_per_group * itemsize / self.group
+    def group_size(self, inputs: int) -> int:
+        return inputs if self.group == WHOLE_ROW else self.group
+
+    def fits(self, inputs: int) -> bool:
+        """As in mlx-lm, a row must hold whole groups. It must also fill whole words."""
+        return inputs % self.group_size(inputs) == 0 and inputs * self.bits % 32 == 0
+
+    def bytes_per_weight(self, itemsize: int, inputs: int) -> float:
+        value_bytes = 4 if self.format.float32 else itemsize
+        return self.bits / 8 + self.format.values_per_group * value_bytes / self.group_size(inputs)
 
 
 @dataclass(frozen=True)
@@ -54,49 +55,30 @@ class Quantization:
     usual: Packing
     stored: bool = False  # else the weights are packed as they load
     exceptions: frozenset[tuple[str, Packing | None]] = frozenset()
-
-    @staticmethod
-    def from_config(config: Mapping[str, Any]) -> "Quantization | None":
-        settings = config.get("quantization") or config.get("quantization_config")
-        if not settings:
-            return None
-        if not isinstance(settings, Mapping):
-            raise ValueError(f"quantization is {settings!r}")
-        usual = _read_packing(settings)
-        exceptions: dict[str, Packing | None] = {}
-        for module, own in settings.items():
-            if own is False or isinstance(own, Mapping):
-                exceptions[f"{plain_name(module)}.weight"] = _read_packing(own) if own else None
-        return Quantization(usual, stored=True, exceptions=frozenset(exceptions.items()))
+    skipped: tuple[str, ...] = ()  # patterns, each found in the names of modules left unpacked
 
     def packings(self, weights: Mapping[str, Weight]) -> dict[str, Packing]:
-        """The weights that are packed. As in mlx-lm, a row must hold whole groups."""
+        """The weights that are packed."""
         exceptions = dict(self.exceptions)
+        skipped = [re.compile(pattern) for pattern in self.skipped]
         packings = {}
         for name, weight in weights.items():
-            packing = exceptions.get(name, self.usual)
-            if packing and weight.packable and weight.shape[-1] % packing.group == 0:
+            if not weight.packable:
+                continue
+            if name in exceptions:
+                packing = exceptions[name]
+            elif self.usual.format != AFFINE and _is_skipped(name, skipped):
+                packing = None
+            else:
+                packing = self.usual
+            if packing and packing.fits(weight.shape[-1]):
                 packings[name] = packing
         return packings
 
 
-def _read_packing(settings: Mapping[str, Any]) -> Packing:
-    found = _detect_format(settings)
-    bits = settings["bits"]
-    if bits not in found.bits:
-        raise FormatError(f"{bits!r}-bit quantisation")
-    group = settings.get("group_size", 64)
-    if group not in found.groups:
-        raise FormatError(f"quantisation in groups of {group!r}")
-    return Packing(int(bits), int(group), found)
-
-
-def _detect_format(settings: Mapping[str, Any]) -> Format:
-    method = settings.get("quant_method") or None
-    if not method and "bits" not in settings:
-        raise FormatError("this kind of quantisation")
-    mode = None if method else settings.get("mode", "affine")
-    for row in FORMATS:
-        if row.quant_method == method and row.mode == mode:
-            return row
-    raise FormatError(f"{str(method or mode).upper()} quantisation")
+def _is_skipped(name: str, patterns: list[re.Pattern[str]]) -> bool:
+    module = name.removesuffix(".weight")
+    if _SELDOM_PACKED.fullmatch(module):
+        return True
+    published = "model." + module.replace(".switch_mlp.", ".experts.0.")
+    return any(pattern.search(published) for pattern in patterns)

@@ -142,12 +142,15 @@ class ModelSpec:
     def weight_bytes(self, itemsize: int) -> int:
         """The few vectors that an engine keeps in float32 are counted in the model's type."""
         if self.generic:
-            each = Packing(self.bits).bytes_per_weight(itemsize) if self.bits else itemsize
+            each: float = itemsize
+            if self.bits:
+                usual = Packing(self.bits)
+                each = usual.bytes_per_weight(itemsize, inputs=usual.group)
             return int(self.generic.parameters * each)
         total = 0.0
         for name, weight in self.weights.items():
             packing = self.packings.get(name)
-            each = packing.bytes_per_weight(itemsize) if packing else itemsize
+            each = packing.bytes_per_weight(itemsize, weight.shape[-1]) if packing else itemsize
             total += math.prod(weight.shape) * each
         return int(total)
 

@@ -1,4 +1,4 @@
-"""Matrices that stay in MLX's affine format, and are unpacked only inside a step."""
+"""Matrices that stay packed, and are unpacked only inside a step."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from twinkv_common.model.formats import FP8
 from twinkv_common.model.quantization import Packing
 
 
@@ -20,20 +22,42 @@ class Packed:
     scales: Array  # [out, in / group]
     biases: Array
     bits: int = field(metadata={"static": True})
+    # The model's type, if the scales are wider than that.
+    dtype: str | None = field(default=None, metadata={"static": True})
 
 
-Matrix = Array | Packed
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Fp8:
+    """A weight is its group's scale times an 8-bit float. A group may be a whole row."""
+
+    values: Array  # [out, in], in float8_e4m3fn
+    scales: Array  # [out, in / group], in float32
+    dtype: str = field(default="bfloat16", metadata={"static": True})  # the model's type
+
+
+Matrix = Array | Packed | Fp8
 Tensors = dict[str, Any]  # by name, a `Matrix` or a vector
 
 
 def unpack(matrix: Matrix) -> Array:
     """The plain matrix, in float32 if it was packed."""
+    if isinstance(matrix, Fp8):
+        groups = matrix.values.reshape(*matrix.scales.shape, -1).astype(jnp.float32)
+        return jnp.reshape(groups * matrix.scales[..., None], matrix.values.shape)
     if not isinstance(matrix, Packed):
         return matrix
     levels = (matrix.words[..., None] >> _shifts(matrix.bits)) & (2**matrix.bits - 1)
     groups = levels.reshape(*matrix.scales.shape, -1).astype(jnp.float32)
     weights = groups * matrix.scales[..., None] + matrix.biases[..., None]
     return jnp.reshape(weights, (*weights.shape[:-2], -1))
+
+
+def product_type(matrix: Matrix) -> np.dtype[Any]:
+    """The type of the activations that multiply a matrix, which is the model's."""
+    if isinstance(matrix, Packed):
+        return np.dtype(matrix.dtype or matrix.scales.dtype)
+    return np.dtype(matrix.dtype)
 
 
 def select(matrix: Matrix, index: Array) -> Matrix:
@@ -43,16 +67,31 @@ def select(matrix: Matrix, index: Array) -> Matrix:
 
 
 def row_count(matrix: Matrix) -> int:
-    if isinstance(matrix, Packed):
-        return len(matrix.words)
+    if isinstance(matrix, Packed | Fp8):
+        return len(matrix.scales)
     return len(matrix)
 
 
 @partial(jax.jit, static_argnames="packing")
-def pack(weight: Array, packing: Packing) -> Packed:
+def pack(weight: Array, packing: Packing) -> Packed | Fp8:
+    """A matrix as the engine holds one of this packing."""
+    if packing.format == FP8:
+        return _pack_fp8(weight, packing)
+    return _pack_affine(weight, packing)
+
+
+def _pack_fp8(weight: Array, packing: Packing) -> Fp8:
+    groups = _grouped(weight, packing)
+    largest = float(jnp.finfo(jnp.float8_e4m3fn).max)  # type: ignore[no-untyped-call]
+    scales = jnp.maximum(jnp.abs(groups).max(-1) / largest, 1e-12)
+    values = (groups / scales[..., None]).astype(jnp.float8_e4m3fn)
+    return Fp8(values.reshape(weight.shape), scales, dtype=weight.dtype.name)
+
+
+def _pack_affine(weight: Array, packing: Packing) -> Packed:
     """Choose the levels that MLX does, so that both engines serve the same model."""
     top_level = 2**packing.bits - 1
-    groups = weight.astype(jnp.float32).reshape(*weight.shape[:-1], -1, packing.group)
+    groups = _grouped(weight, packing)
     low = groups.min(-1, keepdims=True)
     high = groups.max(-1, keepdims=True)
 
@@ -68,12 +107,19 @@ def pack(weight: Array, packing: Packing) -> Packed:
 
     levels = jnp.clip(jnp.round(_divide(groups - bias, scale)), 0, top_level).astype(jnp.uint32)
     shifts = _shifts(packing.bits)
+    scale_type = jnp.float32 if packing.format.float32 else weight.dtype
     return Packed(
         words=(levels.reshape(*weight.shape[:-1], -1, len(shifts)) << shifts).sum(-1),
-        scales=scale[..., 0].astype(weight.dtype),
-        biases=bias[..., 0].astype(weight.dtype),
+        scales=scale[..., 0].astype(scale_type),
+        biases=bias[..., 0].astype(scale_type),
         bits=packing.bits,
+        dtype=weight.dtype.name if packing.format.float32 else None,
     )
+
+
+def _grouped(weight: Array, packing: Packing) -> Array:
+    *outputs, inputs = weight.shape
+    return weight.astype(jnp.float32).reshape(*outputs, -1, packing.group_size(inputs))
 
 
 def _shifts(bits: int) -> Array:

@@ -59,9 +59,9 @@ def test_it_serves_from_a_lone_sentencepiece_file_and_logs_each_request(folder, 
         *(
             ("config.json", json.dumps({"model_type": "llama", "quantization_config": given}), name)
             for name, given in {
-                "FP8": {"quant_method": "fp8"},
-                "AWQ": {"quant_method": "awq", "bits": 4},
-                "GPTQ": {"quant_method": "gptq", "bits": 4},
+                "FP8 quantisation in e5m2": {"quant_method": "fp8", "fmt": "e5m2"},
+                "AWQ quantisation in the gemv": {"quant_method": "awq", "version": "GEMV"},
+                "3-bit GPTQ": {"quant_method": "gptq", "bits": 3},
                 "MXFP4": {"mode": "mxfp4", "bits": 4},
             }.items()
         ),

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ...errors import ArchitectureError, StartupError
+from ..formats import AFFINE
 from ..layers import Norm
-from ..quantization import FormatError, Quantization
+from ..quantization_config import FormatError, read_quantization
 from ..spec import Generic, ModelSpec
 from . import gemma3, llama, mistral, qwen2, qwen3, qwen3_5
 from .parts import Config
@@ -16,7 +17,7 @@ class Family:
     """`read` raises `ArchitectureError` for an option that the layers cannot express."""
 
     read: Callable[[Config], ModelSpec]
-    # Whether weights in a format that is not in the table go to mlx-lm, or are refused.
+    # Whether weights in any format but MLX affine go to mlx-lm.
     other_formats_are_generic: bool = False
 
 
@@ -66,11 +67,13 @@ def _read_family(model_type: object, config: Config) -> ModelSpec:
         raise ArchitectureError(f"the architecture {model_type!r} is not supported")
     family = FAMILIES[model_type]
     try:
-        quantization = Quantization.from_config(config)
+        quantization = read_quantization(config)
     except FormatError as error:
         if family.other_formats_are_generic:
             raise ArchitectureError(error.refusal) from error
         raise
+    if family.other_formats_are_generic and quantization and quantization.usual.format != AFFINE:
+        raise ArchitectureError(f"{quantization.usual.format.name} quantisation is not supported")
     return replace(family.read(config), quantization=quantization)
 
 

@@ -5,12 +5,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from ...cache.pool import KvPool
-from ...weights.packed import Matrix, Packed
+from ...weights.packed import Fp8, Matrix, Packed
 from ..xla.delta import DeltaInputs
 
 
 def can_multiply(weight: Matrix) -> bool:
     """The kernel unpacks 32 bytes at a time, which must not straddle rows or groups."""
+    if isinstance(weight, Fp8):
+        return False
     if isinstance(weight, Packed):
         words_per_group = weight.words.shape[-1] // weight.scales.shape[-1]
         return words_per_group in (8, 16, 32)
@@ -20,6 +22,7 @@ def can_multiply(weight: Matrix) -> bool:
 
 def matmul(x: Array, weight: Matrix) -> Array:
     """`x [tokens, in]` by `weight [out, in]`, in float32."""
+    assert not isinstance(weight, Fp8)
     if isinstance(weight, Packed):
         stored, scales, biases = weight.words, weight.scales, weight.biases
     else:

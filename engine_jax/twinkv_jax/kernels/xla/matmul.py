@@ -4,15 +4,15 @@ from collections.abc import Callable
 
 from jax import Array, lax
 
-from ...weights.packed import Matrix, Packed, unpack
+from ...weights.packed import Fp8, Matrix, Packed, product_type, unpack
 from .einsum import einsum
 
 
 def matmul(x: Array, weight: Matrix, weight_first: bool) -> Array:
-    if isinstance(weight, Packed):
+    if isinstance(weight, Packed | Fp8):
         if len(x) == 1:  # XLA fuses this into one pass, with no unpacked copy
             return (unpack(weight) * x).sum(-1)[None]
-        weight = unpack(weight).astype(weight.scales.dtype)
+        weight = unpack(weight).astype(product_type(weight))
     x = x.astype(weight.dtype)
     if not weight_first:
         return einsum("ti,oi->to", x, weight)

@@ -1,0 +1,187 @@
+"""Reads the quantisation settings of a `config.json`, as each library writes them."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from ..errors import StartupError
+from . import formats
+from .formats import FP8_BLOCK, WHOLE_ROW, Format
+from .quantization import Packing, Quantization, plain_name
+
+Settings = Mapping[str, Any]
+
+_ADVICE = (
+    "use an MLX 4- or 8-bit conversion, or the bfloat16 original with --quantize 8 or 4;"
+    " the JAX engine also loads FP8, AWQ and GPTQ"
+)
+
+
+class FormatError(StartupError):
+    """The weights are packed in a way that the table of formats does not have."""
+
+    def __init__(self, what: str) -> None:
+        self.refusal = f"{what} is not supported"
+        super().__init__(f"{self.refusal}: {_ADVICE}")
+
+
+def read_quantization(config: Settings) -> Quantization | None:
+    settings = config.get("quantization") or config.get("quantization_config")
+    if not settings:
+        return None
+    if not isinstance(settings, Mapping):
+        raise ValueError(f"quantization is {settings!r}")
+    method = str(settings.get("quant_method") or "").lower()
+    if not method:
+        return _read_mlx(settings)
+    if method == "modelopt":
+        raise FormatError(f"{_modelopt_name(settings)} quantisation by ModelOpt")
+    if method not in _READERS:
+        raise FormatError(f"{method.upper()} quantisation")
+    return Quantization(_READERS[method](settings), stored=True, skipped=_skipped(settings))
+
+
+def _read_mlx(settings: Settings) -> Quantization:
+    usual = _read_affine(settings)
+    exceptions: dict[str, Packing | None] = {}
+    for module, own in settings.items():
+        if own is False or isinstance(own, Mapping):
+            exceptions[f"{plain_name(module)}.weight"] = _read_affine(own) if own else None
+    return Quantization(usual, stored=True, exceptions=frozenset(exceptions.items()))
+
+
+def _read_affine(settings: Settings) -> Packing:
+    if "bits" not in settings:
+        raise FormatError("this kind of quantisation")
+    mode = settings.get("mode", "affine")
+    if mode != "affine":
+        raise FormatError(f"{str(mode).upper()} quantisation")
+    return _packing(formats.AFFINE, settings["bits"], settings.get("group_size", 64))
+
+
+def _read_fp8(settings: Settings) -> Packing:
+    kind = settings.get("fmt", "e4m3")
+    if kind != "e4m3":
+        raise FormatError(f"FP8 quantisation in {kind}")
+    return _fp8_packing(settings.get("weight_block_size"))
+
+
+def _fp8_packing(block: list[int] | None) -> Packing:
+    if not block:  # one scale for each output, or one for them all
+        return Packing(8, WHOLE_ROW, formats.FP8)
+    if block != [FP8_BLOCK, FP8_BLOCK]:
+        raise FormatError(f"FP8 quantisation in blocks of {block!r}")
+    return Packing(8, FP8_BLOCK, formats.FP8)
+
+
+def _read_awq(settings: Settings) -> Packing:
+    layout = str(settings.get("version") or settings.get("format") or "gemm").lower()
+    if layout != "gemm":
+        raise FormatError(f"AWQ quantisation in the {layout} layout")
+    if settings.get("backend") == "llm-awq":
+        raise FormatError("AWQ quantisation in the llm-awq layout")
+    return _packing(formats.AWQ, settings.get("bits", 4), settings.get("group_size", 128))
+
+
+def _read_gptq(settings: Settings) -> Packing:
+    layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
+    if settings.get("is_marlin_format"):
+        layout = "marlin"
+    if layout not in ("gptq", "gptq_v2"):
+        raise FormatError(f"GPTQ quantisation in the {layout} layout")
+    group = settings.get("group_size", 128)
+    # Act-order scatters a group's inputs over the row, unless the groups were fixed beforehand.
+    if settings.get("desc_act") and not settings.get("static_groups") and group != WHOLE_ROW:
+        raise FormatError("GPTQ quantisation with act-order (desc_act)")
+    packing = _packing(
+        formats.GPTQ if layout == "gptq" else formats.GPTQ_V2, settings["bits"], group
+    )
+    for pattern, own in (settings.get("dynamic") or {}).items():
+        if pattern.startswith("-:"):
+            continue
+        if own.get("bits", packing.bits) != packing.bits or own.get("group_size", group) != group:
+            raise FormatError("GPTQ quantisation that mixes widths or groups (dynamic)")
+    return packing
+
+
+def _read_compressed_tensors(settings: Settings) -> Packing:
+    if settings.get("transform_config"):
+        raise FormatError("compressed-tensors quantisation with transforms")
+    packings = {
+        _read_scheme(scheme["weights"], scheme.get("format") or settings.get("format"))
+        for scheme in (settings.get("config_groups") or {}).values()
+        if scheme.get("weights")
+    }
+    if not packings:
+        raise FormatError("compressed-tensors without quantised weights")
+    if len(packings) > 1:
+        raise FormatError("compressed-tensors quantisation that mixes schemes")
+    return packings.pop()
+
+
+def _read_scheme(weights: Settings, layout: str | None) -> Packing:
+    bits = weights.get("num_bits", 8)
+    group = weights.get("group_size") or WHOLE_ROW
+    if weights.get("type") == "float":
+        if bits == 4:
+            raise FormatError(f"{'NVFP4' if group == 16 else 'MXFP4'} quantisation")
+        if layout in ("float-quantized", "naive-quantized") and group == WHOLE_ROW:
+            return _fp8_packing(weights.get("block_structure"))
+        raise FormatError(f"FP8 quantisation as {layout} with {weights.get('strategy')} scales")
+    if layout != "pack-quantized":
+        raise FormatError(f"INT{bits} quantisation as {layout}")
+    if weights.get("strategy") not in (None, "group", "channel"):
+        raise FormatError(f"INT{bits} quantisation with {weights['strategy']} scales")
+    if weights.get("actorder") in (True, "group", "dynamic"):
+        raise FormatError("compressed-tensors quantisation with act-order (actorder: group)")
+    return _packing(formats.COMPRESSED_TENSORS, bits, group)
+
+
+_READERS: dict[str, Callable[[Settings], Packing]] = {  # by `quant_method`
+    "fp8": _read_fp8,
+    "awq": _read_awq,
+    "gptq": _read_gptq,
+    "compressed-tensors": _read_compressed_tensors,
+}
+
+
+def _modelopt_name(settings: Settings) -> str:
+    """A mix of precisions is named by its NVFP4, if it has any."""
+    for scheme in (settings.get("config_groups") or {}).values():
+        weights = scheme.get("weights") or {}
+        if weights.get("type") == "float" and weights.get("group_size") == 16:
+            return "NVFP4"
+    return str(settings.get("quant_algo", "this"))
+
+
+def _packing(found: Format, bits: Any, group: Any) -> Packing:
+    name = "" if found == formats.AFFINE else f"{found.name} "
+    if bits not in found.bits:
+        raise FormatError(f"{bits!r}-bit {name}quantisation")
+    if group not in found.groups:
+        raise FormatError(f"{name}quantisation in groups of {group!r}")
+    return Packing(int(bits), int(group), found)
+
+
+def _skipped(settings: Settings) -> tuple[str, ...]:
+    """The modules that the config says are not packed. The weight files have the last word."""
+    modules: list[str] = []
+    for key in ("modules_to_not_convert", "ignored_layers", "ignore"):
+        modules += settings.get(key) or []
+    patterns = [entry.removeprefix("re:") for entry in modules if entry.startswith("re:")]
+    patterns += [entry[2:] for entry in settings.get("dynamic") or {} if entry.startswith("-:")]
+    patterns += _any_of(entry for entry in modules if not entry.startswith("re:"))
+    for pattern in patterns:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"{pattern!r} is not a regular expression") from error
+    return tuple(patterns)
+
+
+def _any_of(modules: Iterable[str]) -> list[str]:
+    """A pattern for these modules and all under them, or none if there are no modules."""
+    names = [re.escape(plain_name(module).strip(".")) for module in modules]
+    if not names:
+        return []
+    return [rf"\.({'|'.join(names)})(\.|$)"]
