@@ -4,6 +4,7 @@ import math
 import sys
 from collections import Counter as Tally
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ import jax
 
 from tests.support.configs import CONFIG_27B, CONFIG_35B
 from twinkv_common.model.families import read_config
+from twinkv_common.model.formats import FP8, FP8_BLOCK
+from twinkv_common.model.quantization import Packing, Quantization
 from twinkv_common.model.spec import ModelSpec
 
 from . import hlo
@@ -21,7 +24,11 @@ from .steps import STEPS, AbstractEngine, Step
 from .target import BYTES_PER_SECOND, compile_for_h100
 
 _MODELS = {"27B": CONFIG_27B, "35B-A3B": CONFIG_35B}
-_FORMATS = ("bfloat16", "4bit")
+_FORMATS = {
+    "bfloat16": None,
+    "fp8": Quantization(Packing(8, FP8_BLOCK, FP8), stored=True),
+    "4bit": Quantization(Packing(4)),
+}
 
 _MOST_BYTES = 1.25  # times the least
 _MOST_KERNELS_IN_27B = {"decode": 1200, "prefill": 4000}
@@ -75,11 +82,9 @@ def _compile(call: Call) -> Compiled:
     return Compiled(text, hlo.parse(text), memory.temp_size_in_bytes + outputs)
 
 
-def _spec(model: str, weights: str) -> ModelSpec:
-    spec = read_config(_MODELS[model])
-    if weights == "4bit":
-        return spec.quantized(4)
-    return spec
+def _spec(model: str, weights: str, layers: int | None) -> ModelSpec:
+    spec = replace(read_config(_MODELS[model]), quantization=_FORMATS[weights])
+    return replace(spec, layers=spec.layers[:layers])
 
 
 def _print_row(name: str, engine: AbstractEngine, step: Step, outcome: Outcome) -> None:
@@ -133,8 +138,8 @@ def _print_largest(counter: Counter, times: int, least_bytes: int) -> None:
     "--format",
     "formats",
     multiple=True,
-    default=_FORMATS,
-    type=click.Choice(_FORMATS, case_sensitive=False),
+    default=list(_FORMATS),
+    type=click.Choice(list(_FORMATS), case_sensitive=False),
 )
 @click.option(
     "--step",
@@ -143,6 +148,9 @@ def _print_largest(counter: Counter, times: int, least_bytes: int) -> None:
     type=click.Choice(["decode", "verify", "prefill"], case_sensitive=False),
 )
 @click.option("--rows", type=click.Choice([1, 32]))
+@click.option(
+    "--layers", type=click.IntRange(4), help="Only so many, for a quick look. It has no budgets."
+)
 @click.option(
     "--fallback", is_flag=True, help="Compile the path of other cards. It has no budgets."
 )
@@ -155,6 +163,7 @@ def main(
     formats: tuple[str, ...],
     kinds: tuple[str, ...],
     rows: int | None,
+    layers: int | None,
     fallback: bool,
     largest: bool,
     dump: Path | None,
@@ -182,7 +191,7 @@ def main(
     missed = []
     for model in models:
         for weights in formats:
-            engine = AbstractEngine(_spec(model, weights), hopper=not fallback)
+            engine = AbstractEngine(_spec(model, weights, layers), hopper=not fallback)
             compiler = Compiler(engine)
             for step in steps:
                 name = f"{model} {weights} {step.kind} {step.rows} x {step.context // 1000}k"
@@ -204,7 +213,7 @@ def main(
                 if dump:
                     path = dump / f"{model}-{weights}-{step.kind}-{step.rows}.hlo"
                     path.write_text("\n".join(each.text for each, _ in programs))
-    if missed and not fallback:
+    if missed and not fallback and not layers:
         sys.exit("past the budgets:\n  " + "\n  ".join(missed))
 
 
