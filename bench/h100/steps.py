@@ -75,6 +75,10 @@ class AbstractEngine:
         return _DEVICE.free_bytes - fixed - self.limits.cache_bytes
 
     def record(self, step: Step) -> Recorded:
+        self._run(step)  # the first time also allocates buffers
+        return self._run(step)
+
+    def _run(self, step: Step) -> Recorded:
         stepper = self._stepper
         lanes = range(step.rows)
         for lane in lanes:
@@ -130,9 +134,8 @@ class AbstractEngine:
         total = 0.0
         for name, count in self._weights_read(prefix, tokens).items():
             packing = self.spec.packings.get(name)
-            total += count * (
-                packing.bytes_per_weight(itemsize, weight.shape[-1]) if packing else itemsize
-            )
+            inputs = self.spec.weights[name].shape[-1]
+            total += count * (packing.bytes_per_weight(itemsize, inputs) if packing else itemsize)
         return total
 
     def _weights_read(self, prefix: str, tokens: int) -> dict[str, float]:

@@ -10,6 +10,7 @@ import numpy as np
 from twinkv_common.engine import Masks, Row, Sample, Sampling
 
 from .layers import sampler
+from .layers.batch import Shape
 from .layers.sampler import NO_ORDER, NO_TOKEN, Logprobs, Order, Settings
 from .model import Model
 
@@ -49,9 +50,9 @@ class Sampler:
         self._vocab = vocab
         self._mask_bytes = -(-vocab // 8)
         self._replies: dict[int, _Reply] = {}
-        # These two are reused from step to step. Their keys are the tokens in a row.
-        self._logits: dict[int, jax.Array] = {}
-        self._open_masks: dict[int, jax.Array] = {}
+        # These two are reused from step to step.
+        self._logits: dict[Shape, jax.Array] = {}
+        self._open_masks: dict[Shape, jax.Array] = {}
         self._state = self._mesh.run(sampler.empty_state, lanes=lanes, vocab=vocab)
 
     @property
@@ -92,15 +93,23 @@ class Sampler:
 
     def sample(self, hidden: jax.Array, rows: Mapping[int, Row], masks: Masks) -> UnreadSamples:
         """Queue the samples of `rows`, whose keys are their indices in `hidden [B, T, width]`."""
-        positions = hidden.shape[1]
-        logits = self._model.write_logits(hidden, self._take_logits_buffer(positions))
+        row_by_row = self._model.kernels.cpu
+        shape = Shape(
+            rows=self._most_rows if row_by_row else hidden.shape[0] // self._mesh.tp_size,
+            tokens=hidden.shape[1],
+        )
+        wants_logprobs = any(
+            self._replies[row.lane].settings.logprobs is not None for row in rows.values()
+        )
+        logits = self._model.write_logits(hidden, self._take_logits_buffer(shape))
         self._state, tokens, logprobs = self._mesh.run(
             sampler.sample,
             self._state,
             logits,
-            self._masks(positions, rows, masks),
-            self._orders(positions, rows, masks),
-            row_by_row=self._model.kernels.cpu,
+            self._masks(shape, rows, masks),
+            self._orders(shape, rows, masks),
+            row_by_row=row_by_row,
+            logprobs=row_by_row or wants_logprobs,
         )
         sampled = [
             _SampledRow(index, row.lane, self._replies[row.lane]) for index, row in rows.items()
@@ -109,12 +118,12 @@ class Sampler:
             row.reply.length += 1
 
         arrays = _Arrays(tokens)
-        if any(row.reply.settings.logprobs is not None for row in sampled):
+        if wants_logprobs:
             arrays = arrays._replace(logprobs=logprobs)
         if any(row.reply.settings.keep_logits for row in sampled):
             arrays = arrays._replace(logits=logits)
         else:
-            self._logits[positions] = logits
+            self._logits[shape] = logits
         return UnreadSamples(sampled, self._start_copy(arrays))
 
     def read(self, unread: UnreadSamples) -> dict[int, list[Sample]]:
@@ -127,13 +136,13 @@ class Sampler:
             row.reply.length += count - 1  # `sample` has counted the first
         return by_lane
 
-    def _take_logits_buffer(self, positions: int) -> jax.Array:
-        if positions in self._logits:
-            return self._logits.pop(positions)
-        return self._mesh.run(sampler.empty_logits, shape=(self._most_rows, positions, self._vocab))
+    def _take_logits_buffer(self, shape: Shape) -> jax.Array:
+        if shape in self._logits:
+            return self._logits.pop(shape)
+        return self._mesh.run(sampler.empty_logits, shape=(*shape, self._vocab))
 
-    def _orders(self, positions: int, rows: Mapping[int, Row], masks: Masks) -> np.ndarray:
-        orders = np.full((positions, self._most_rows, len(NO_ORDER)), NO_ORDER, np.int64)
+    def _orders(self, shape: Shape, rows: Mapping[int, Row], masks: Masks) -> np.ndarray:
+        orders = np.full((shape.tokens, shape.rows, len(NO_ORDER)), NO_ORDER, np.int64)
         for index, row in rows.items():
             reply = self._replies[row.lane]
             draft = row.tokens[1 : 1 + row.drafted]
@@ -150,20 +159,20 @@ class Sampler:
                 )
         return orders.astype(np.int32)  # the keys' top bits become signs
 
-    def _masks(self, positions: int, rows: Mapping[int, Row], masks: Masks) -> jax.Array:
+    def _masks(self, shape: Shape, rows: Mapping[int, Row], masks: Masks) -> jax.Array:
         if any(masks.get(row.lane) for row in rows.values()):
-            packed = self._allow_all(positions)
+            packed = self._allow_all(shape)
             for index, row in rows.items():
-                for position, mask in enumerate(masks.get(row.lane, ())[:positions]):
+                for position, mask in enumerate(masks.get(row.lane, ())[: shape.tokens]):
                     packed[index, position] = np.frombuffer(mask, np.uint8, self._mask_bytes)
             return self._mesh.replicate(packed)
         # Most steps have no mask, and send none.
-        if positions not in self._open_masks:
-            self._open_masks[positions] = self._mesh.replicate(self._allow_all(positions))
-        return self._open_masks[positions]
+        if shape not in self._open_masks:
+            self._open_masks[shape] = self._mesh.replicate(self._allow_all(shape))
+        return self._open_masks[shape]
 
-    def _allow_all(self, positions: int) -> np.ndarray:
-        return np.full((self._most_rows, positions, self._mask_bytes), 0xFF, np.uint8)
+    def _allow_all(self, shape: Shape) -> np.ndarray:
+        return np.full((*shape, self._mask_bytes), 0xFF, np.uint8)
 
     def _start_copy(self, arrays: _Arrays) -> _Arrays:
         """Have the device send the arrays as soon as they exist, ahead of any later step."""

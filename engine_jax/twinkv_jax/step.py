@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence, Set
+from itertools import product
 from typing import NamedTuple
 
 import jax
@@ -73,7 +74,11 @@ class Stepper:
             batches += [
                 (drafted, Shape(rows, 1 + self._limits.draft)) for rows in self._batch_sizes
             ]
-        for row, shape in batches:
+        variants = [Sampling()]
+        if not self._model.kernels.cpu:  # a GPU's sampler has other programs for logprobs
+            variants.append(Sampling(logprobs=1))
+        for settings, (row, shape) in product(variants, batches):
+            self._sampler.start(lane, settings, [], [])
             self.sequences[lane].length = 0
             if row.drafted and self._model.spec.mtp:
                 self._draft([plain], Shape(shape.rows, 1))

@@ -39,6 +39,11 @@ def test_each_step_lowers_for_cuda_and_donates_its_cache(name, shape, bits):
     assert f"x{LONG}x" not in text, "something is as long as the context"
 
 
+def test_a_gpus_sampler_has_no_branch_to_wait_at():
+    traced, _ = trace("sample", SPEC, GPU, LONG, DRAFTS)
+    assert not re.search(r"stablehlo\.(case|if)\b", for_cuda(traced))
+
+
 def test_prefill_lowers_to_cudnn_where_that_is_supported(monkeypatch):
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 

@@ -84,7 +84,9 @@ def find_call(name, spec, vocab, kernels, ctx, shape):
         state = call(sampler.empty_state, lanes=LANES, vocab=vocab).outputs()
         masks = Abstract((LANES, shape.tokens, vocab // 8), jnp.uint8)
         orders = integers(shape.tokens, LANES, len(sampler.Order._fields))
-        return call(sampler.sample, state, logits, masks, orders, row_by_row=kernels.cpu)
+        return call(
+            sampler.sample, state, logits, masks, orders, row_by_row=kernels.cpu, logprobs=True
+        )
 
     head = (ends, mtp_weights, by_layer[-1])
     return {

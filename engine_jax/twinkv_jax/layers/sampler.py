@@ -1,7 +1,8 @@
 """Sampling on the device, by one program for a whole batch.
 
-That program is slow to compile, so it always takes the rows of the largest batch, and skips those
-that have no order.
+A CPU takes the rows in turn, and skips the stages that a row does not need. Its program always has
+the rows of the largest batch, as it is slow to compile. A GPU would wait for the host at each such
+branch, so it runs every stage, over only the rows of the batch at hand.
 """
 
 from collections.abc import Callable
@@ -19,7 +20,11 @@ from ..mesh import program
 
 NO_TOKEN = -1
 
+_PROBABILITY_BITS = 30  # in which floats from 0 to 1 differ
+_GPU_BITS_AT_ONCE = 5  # of a threshold, in one pass over the vocabulary
+
 Number = TypeVar("Number")  # a Python number on the host, and an array on the device
+Value = TypeVar("Value")
 
 
 class Settings(NamedTuple, Generic[Number]):
@@ -71,14 +76,15 @@ _Sampled = tuple[Array, Logprobs]  # tokens, and their logprobs
 class _Stages(NamedTuple):
     """Which stages run. Each passes over the vocabulary, and some do so many times.
 
-    Running a stage for a row that does not need it changes nothing.
+    Running a stage for a row that does not need it changes nothing. A `bool` is no branch.
     """
 
-    adjust: Array
-    random: Array
-    top_k: Array
-    top_p: Array
-    logprobs: Array
+    adjust: Array | bool
+    random: Array | bool
+    top_k: Array | bool
+    top_p: Array | bool
+    logprobs: Array | bool
+    bits_at_once: int = 1  # that top-k and top-p find of their thresholds
 
 
 @program()
@@ -111,14 +117,23 @@ def start_lane(
 
 @program(donate="state")
 def sample(
-    state: SamplerState, logits: Array, masks: Array, orders: Array, *, row_by_row: bool
+    state: SamplerState,
+    logits: Array,
+    masks: Array,
+    orders: Array,
+    *,
+    row_by_row: bool,
+    logprobs: bool,
 ) -> tuple[SamplerState, Array, Logprobs]:
     """Sample from `logits [B, T, vocab]`, by `masks [B, T, bytes]` and `orders [T, B, fields]`.
 
     It goes in T rounds, because each sample changes the penalties of the next. The results start
-    with the axes `[T, B]`, and have `NO_TOKEN` where no sample was due.
+    with the axes `[T, B]`, and have `NO_TOKEN` where no sample was due. Unless the rows go
+    one by one, `logprobs` must say whether any wants them.
     """
-    sample_rows = _sample_in_turn if row_by_row else _sample_together
+    sample_rows: Callable[..., _Sampled] = _sample_in_turn
+    if not row_by_row:
+        sample_rows = partial(_sample_together, logprobs=logprobs)
 
     def sample_round(
         carry: tuple[SamplerState, Array], packed_orders: Array
@@ -126,18 +141,17 @@ def sample(
         state, agrees = carry
         orders = Order(*packed_orders.T)
         lanes = jnp.where(agrees, orders.lane, NO_LANE)
-        tokens, logprobs = sample_rows(state, logits, masks, orders._replace(lane=lanes))
+        tokens, chances = sample_rows(state, logits, masks, orders._replace(lane=lanes))
         state = state._replace(
             counts=state.counts.at[lanes, tokens].add(1, mode="drop"),
             last_tokens=write_lanes(state.last_tokens, lanes, tokens),
         )
         is_due = lanes != NO_LANE
         agrees = is_due & (tokens == orders.draft)
-        return (state, agrees), (jnp.where(is_due, tokens, NO_TOKEN), logprobs)
+        return (state, agrees), (jnp.where(is_due, tokens, NO_TOKEN), chances)
 
     (state, _), rounds = lax.scan(sample_round, (state, jnp.ones(len(logits), bool)), orders)
-    tokens, logprobs = rounds
-    return state, tokens, logprobs
+    return state, *rounds
 
 
 def _sample_in_turn(
@@ -146,7 +160,7 @@ def _sample_in_turn(
     """For a CPU, whose core one row keeps busy. Each row runs only its own stages."""
     rows = len(orders.lane)
     stages = _stages_for(_settings_of(state, orders), orders)
-    has_stages = stages.adjust | stages.random | stages.logprobs
+    has_stages = jnp.asarray(stages.adjust | stages.random | stages.logprobs)
 
     def with_stages(index: Array) -> _Sampled:
         order = Order(*jnp.stack(orders, 1)[index])
@@ -171,11 +185,18 @@ def _sample_in_turn(
 
 
 def _sample_together(
-    state: SamplerState, logits: Array, masks: Array, orders: Order[Array]
+    state: SamplerState, logits: Array, masks: Array, orders: Order[Array], logprobs: bool
 ) -> _Sampled:
-    """For a GPU. All the rows go through every stage that any of them needs."""
+    """For a GPU."""
     settings = _settings_of(state, orders)
-    stages = jax.tree.map(jnp.any, _stages_for(settings, orders))
+    stages = _Stages(
+        adjust=True,
+        random=True,
+        top_k=True,
+        top_p=True,
+        logprobs=logprobs,
+        bits_at_once=_GPU_BITS_AT_ONCE,
+    )
     return jax.vmap(partial(_sample_row, state, logits, masks, stages))(settings, orders)
 
 
@@ -215,14 +236,16 @@ def _sample_row(
     scores = _stage(stages.adjust, adjust, logits[at])
     scores = _stage(stages.random, partial(_perturb, stages, settings, order), scores)
     token = scores.argmax()
-    logprobs = lax.cond(
-        stages.logprobs, lambda: _logprobs(logits[at], token), lambda: _blank_logprobs(logits)
+    logprobs = _stage(
+        stages.logprobs, lambda _: _logprobs(logits[at], token), _blank_logprobs(logits)
     )
     return token, logprobs
 
 
-def _stage(runs: Array, function: Callable[[Array], Array], x: Array) -> Array:
-    result: Array = lax.cond(runs, function, lambda unchanged: unchanged, x)
+def _stage(runs: Array | bool, function: Callable[[Value], Value], x: Value) -> Value:
+    if isinstance(runs, bool):
+        return function(x) if runs else x
+    result: Value = lax.cond(runs, function, lambda unchanged: unchanged, x)
     return result
 
 
@@ -247,11 +270,11 @@ def _perturb(
     """Scores whose largest marks a sample under the temperature, top-k, top-p and min-p."""
 
     def top_k(probs: Array) -> Array:
-        kept = _keep_top(probs, jnp.ones_like(probs), settings.top_k)
+        kept = _keep_top(probs, jnp.ones_like(probs), settings.top_k, stages.bits_at_once)
         return jnp.where(settings.top_k > 0, kept, probs)
 
     def top_p(probs: Array) -> Array:
-        kept = _keep_top(probs, probs, settings.top_p * probs.sum())
+        kept = _keep_top(probs, probs, settings.top_p * probs.sum(), stages.bits_at_once)
         return jnp.where(settings.top_p < 1, kept, probs)
 
     scaled = (logits - logits.max()) / settings.temperature
@@ -263,21 +286,30 @@ def _perturb(
     return jnp.where(settings.temperature > 0, scores, logits)
 
 
-def _keep_top(probs: Array, weights: Array, enough: Array) -> Array:
+def _keep_top(probs: Array, weights: Array, enough: Array, bits_at_once: int) -> Array:
     """Zero all but the highest `probs` whose `weights` add up to `enough`, ties included.
 
-    Positive floats order as their bits do, so the threshold is found bit by bit, with no sort.
-    A float of at most 1 has 30 bits to find.
+    Positive floats order as their bits do, so the threshold is found digit by digit, with no sort.
     """
     bits = lax.bitcast_convert_type(probs, jnp.int32)
 
-    def refine(step: Array, threshold: Array) -> Array:
-        higher = threshold | (1 << (29 - step))
-        kept = jnp.where(bits >= higher, weights, 0).sum()
-        return jnp.where((kept >= enough) & (kept > 0), higher, threshold)
+    def add_digit(place: Array, threshold: Array) -> Array:
+        unit = 1 << (_PROBABILITY_BITS - bits_at_once * (place + 1))
+        candidates = [threshold + unit * digit for digit in range(1, 2**bits_at_once)]
+        kept = _sums([jnp.where(bits >= candidate, weights, 0) for candidate in candidates])
+        return threshold + unit * ((kept >= enough) & (kept > 0)).sum()
 
-    threshold = lax.fori_loop(0, 30, refine, jnp.int32(0))
+    threshold = lax.fori_loop(0, _PROBABILITY_BITS // bits_at_once, add_digit, jnp.int32(0))
     return jnp.where(bits >= threshold, probs, 0)
+
+
+def _sums(vectors: list[Array]) -> Array:
+    """The sum of each. As one reduction of many operands, XLA reads their common source once."""
+
+    def add(left: list[Array], right: list[Array]) -> list[Array]:
+        return [a + b for a, b in zip(left, right, strict=True)]
+
+    return jnp.stack(lax.reduce(vectors, [jnp.float32(0)] * len(vectors), add, (0,)))
 
 
 def _gumbel(order: Order[Array], size: int) -> Array:
