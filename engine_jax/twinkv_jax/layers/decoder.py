@@ -133,10 +133,11 @@ def _mix(
 ) -> tuple[Array, LayerState, Pending | None]:
     """A rank's part of the output, the layer's state, and what is left for `commit_layers`."""
     if isinstance(spec, GatedDelta):
-        output, advanced, inputs = gated_delta.forward(spec, kernels, weights, state, x, batch)
-        if tentative:
-            return output, state, inputs
-        return output, advanced, None
+        projected = gated_delta.project(spec, kernels, weights, x)
+        mixed, state, pending = gated_delta.mix(
+            spec, kernels, weights, state, projected, batch, tentative=tentative
+        )
+        return gated_delta.project_output(spec, kernels, weights, mixed), state, pending
     if not isinstance(spec, Attention):
         assert_never(spec)
     if spec.window:

@@ -25,29 +25,56 @@ class Pending(NamedTuple):
     rule_inputs: DeltaInputs
 
 
-def forward(
-    spec: GatedDelta, kernels: Kernels, weights: Tensors, state: LayerState, x: Array, batch: Batch
-) -> tuple[Array, LayerState, Pending]:
-    def project(name: str, x: Array) -> Array:
-        return linear(kernels, weights, f"{spec.name}.{name}", x)
+class Projected(NamedTuple):
+    """Each token's products with the weights, as `[..., channels]`."""
 
+    qkv: Array
+    z: Array  # gates the output
+    a: Array  # sets how fast the state decays
+    b: Array  # sets how strongly a token is written
+
+
+def project(spec: GatedDelta, kernels: Kernels, weights: Tensors, x: Array) -> Projected:
+    def product(name: str) -> Array:
+        return linear(kernels, weights, f"{spec.name}.in_proj_{name}", x)
+
+    return Projected(qkv=product("qkv"), z=product("z"), a=product("a"), b=product("b"))
+
+
+def mix(
+    spec: GatedDelta,
+    kernels: Kernels,
+    weights: Tensors,
+    state: LayerState,
+    projected: Projected,
+    batch: Batch,
+    *,
+    tentative: bool,
+) -> tuple[Array, LayerState, Pending | None]:
+    """The input of `project_output`, the state, and what a tentative pass leaves for `commit`."""
     # They are rounded before use, so that a result does not depend on where chunks end.
-    new_inputs = to_bits(project("in_proj_qkv", x), state["conv_inputs"])
+    new_inputs = to_bits(projected.qkv, state["conv_inputs"])
     conv_inputs = jnp.concatenate([read_lanes(state["conv_inputs"], batch.lanes), new_inputs], 1)
     q, k, v = _split_heads(spec, _convolve(conv_inputs, weights[f"{spec.name}.conv1d.weight"]))
-    time_step = jax.nn.softplus(project("in_proj_a", x) + weights[f"{spec.name}.dt_bias"])
+    time_step = jax.nn.softplus(projected.a + weights[f"{spec.name}.dt_bias"])
     rule_inputs = DeltaInputs(
         q=q * spec.key_dim**-0.5,
         k=k,
         v=v,
         log_decay=-jnp.exp(weights[f"{spec.name}.A_log"]) * time_step,
-        beta=jax.nn.sigmoid(project("in_proj_b", x)),
+        beta=jax.nn.sigmoid(projected.b),
     )
     pending = Pending(conv_inputs, rule_inputs)
-    recalled, state = _advance(kernels, state, pending, batch)
-    gate = jax.nn.silu(project("in_proj_z", x))
-    gated = apply_norm(spec.norm, weights, recalled).reshape(gate.shape) * gate
-    return project("out_proj", gated), state, pending
+    recalled, advanced = _advance(kernels, state, pending, batch)
+    gate = jax.nn.silu(projected.z)
+    mixed = apply_norm(spec.norm, weights, recalled).reshape(gate.shape) * gate
+    if tentative:
+        return mixed, state, pending
+    return mixed, advanced, None
+
+
+def project_output(spec: GatedDelta, kernels: Kernels, weights: Tensors, mixed: Array) -> Array:
+    return linear(kernels, weights, f"{spec.name}.out_proj", mixed)
 
 
 def commit(kernels: Kernels, state: LayerState, pending: Pending, batch: Batch) -> LayerState:
