@@ -133,6 +133,14 @@ class Kernels(NamedTuple):
         _, count, _, _, dim = queries.shape
         if self.native and dim % 8 == 0:
             return cpu.paged_attention(queries, pool, table, starts, lengths)
+        if self.uses("decode_attention"):
+            from .cuda import decode_attention
+
+            if decode_attention.serves(queries, pool):
+                output: Array = decode_attention.decode_attention(
+                    queries, pool, table, starts, lengths, interpret=self.interpret
+                )
+                return output
         attend: xla_attention.Attend = xla_attention.attend
         if self.fused and count >= cudnn.FEWEST_QUERIES:
             attend = cudnn.attend

@@ -1,0 +1,97 @@
+"""Attention of a few new tokens in each row, over pages that are read in place.
+
+The live pages of all rows are laid end to end and cut evenly among the card's blocks. So one long
+row fills the card, and a short row beside it costs only its own pages.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from twinkv_common.model.spec import ModelSpec
+
+from ...cache.pool import PAGE, KvPool
+from . import attention_trial, flash
+from .mosaic import Comparison
+
+MOST_TOKENS = 8
+_FEWEST_PAGES = 2  # in a block; with fewer, its partial results cost as much as its pages
+
+
+def serves(queries: Array, pool: KvPool) -> bool:
+    _, count, _, group, dim = queries.shape
+    fits_a_tile = count <= MOST_TOKENS and flash.Tiling.of(count * group).tiles == 1
+    return fits_a_tile and flash.serves_heads(dim, pool.keys)
+
+
+@partial(jax.jit, static_argnames="interpret")  # so that the layers share one lowering
+def decode_attention(
+    queries: Array, pool: KvPool, table: Array, starts: Array, lengths: Array, *, interpret: bool
+) -> Array:
+    """As `Kernels.attention`."""
+    lengths = jnp.where(lengths > starts, lengths, 0)  # a row of padding reads nothing
+    with jax.named_scope("decode_attention"):
+        merged = attend_rows(queries, pool, table, starts, lengths, interpret=interpret)
+    return flash.from_tiles(merged.outputs, queries.shape)
+
+
+def attend_rows(
+    queries: Array,
+    pool: KvPool,
+    table: Array,
+    starts: Array,
+    lengths: Array,
+    *,
+    window: int | None = None,
+    interpret: bool,
+) -> flash.Partials:
+    """One tile of queries in each row. The plan is the same in each layer, so XLA makes it once."""
+    rows, count, heads, group, dim = queries.shape
+    resident = flash.resident_blocks(flash.Tiling.of(count * group), dim, interpret)
+    blocks = max(resident // heads, 1)
+
+    pages = (lengths + PAGE - 1) // PAGE
+    ends = jnp.cumsum(pages)
+    offsets = ends - pages
+    span = jnp.maximum((ends[-1] + blocks - 1) // blocks, _FEWEST_PAGES)
+
+    # Each segment begins either the next block or the next row, so its index is their sum.
+    first_pages = jnp.minimum(jnp.arange(blocks + 1) * span, ends[-1] - 1)
+    bounds = jnp.arange(blocks + 1) + (ends <= first_pages[:, None]).sum(1)
+    indices = jnp.arange(blocks + rows - 1)
+    block = (bounds[1:] <= indices[:, None]).sum(1)
+    row = jnp.minimum(indices - block, rows - 1)
+    segments = flash.Segments(
+        row=row,
+        tile=jnp.zeros_like(row),
+        first_page=jnp.clip(block * span - offsets[row], 0, pages[row]),
+        end_page=jnp.clip((block + 1) * span - offsets[row], 0, pages[row]),
+        start=starts[row],
+        length=lengths[row],
+    )
+    partials = flash.attend_segments(
+        queries, pool, table, segments, bounds, window=window, interpret=interpret
+    )
+
+    block_starts = jnp.arange(blocks) * span
+    is_live = jnp.maximum(block_starts, offsets[:, None]) < jnp.minimum(
+        block_starts + span, ends[:, None]
+    )
+    of_rows = jnp.arange(rows)[:, None] + jnp.arange(blocks)
+    return flash.merge(flash.Partials(*(part[of_rows] for part in partials)), is_live)
+
+
+def trial(spec: ModelSpec, dtype: str, *, interpret: bool) -> list[Comparison]:
+    """A long row, a short one and one of padding, with one token and with the longest draft."""
+    return attention_trial.compare_paged(
+        spec,
+        dtype,
+        partial(decode_attention, interpret=interpret),
+        serves,
+        cases=[
+            attention_trial.Case(tokens=1, starts=(900, 63, 0), counts=(1, 1, 0)),
+            attention_trial.Case(tokens=MOST_TOKENS, starts=(892, 5, 0), counts=(8, 3, 0)),
+        ],
+    )
