@@ -22,6 +22,7 @@ from .mesh import Mesh
 from .model import Model
 from .step import Stepper
 from .weights.loader import load_weights
+from .weights.random import random_weights
 
 _MOVED_AT_ONCE = 1024  # tokens, in a slide
 
@@ -44,7 +45,10 @@ class JaxEngine:
         self.copied_tokens = 0  # of KV, so far
 
         mesh = Mesh(limits.tp_size)
-        weights = load_weights(files, sharding, mesh, limits.dtype)
+        if spec.random_weights:
+            weights = random_weights(sharding, mesh, limits.dtype)
+        else:
+            weights = load_weights(files, sharding, mesh, limits.dtype)
         kernels = Kernels.choose(sharding.local, limits)
         kernels.prepare_weights(weights)
         self._model = Model(sharding.local, weights, mesh, kernels, limits)

@@ -50,7 +50,7 @@ class ModelFiles:
             folder = hub.download(_SMALL_FILES)
         if not (folder / "config.json").is_file():
             raise StartupError(f"{source} has no config.json: give a model in Hugging Face format")
-        return ModelFiles(source, folder, read_config(_read_json(folder / "config.json")), hub)
+        return ModelFiles(source, folder, read_config(read_json(folder / "config.json")), hub)
 
     @property
     def name(self) -> str:
@@ -60,7 +60,7 @@ class ModelFiles:
     def settings(self, filename: str) -> dict[str, Any]:
         """One of the model's JSON files, or nothing if the model lacks it."""
         path = self.folder / filename
-        return _read_json(path) if path.exists() else {}
+        return read_json(path) if path.exists() else {}
 
     def weights(self) -> list[Path]:
         """The weight files, downloaded if need be. A missing or damaged one is refused."""
@@ -122,7 +122,7 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(read_text(path))
     except ValueError as error:

@@ -20,6 +20,7 @@ class Settings:
     tensor_parallel: int = 1
     chat_template: Path | None = None
     mtp_head: Path | None = None
+    random_weights: bool = False
 
     ctx: int | None = None
     parallel: int = 4

@@ -26,6 +26,7 @@ class Feature(StrEnum):
     TENSOR_PARALLEL = "tensor parallelism"
     BATCHING = "batching of requests"  # the rows of a step share one pass over the weights
     LOOKAHEAD = "lookahead"  # chained rows
+    RANDOM_WEIGHTS = "random weights"  # `ModelSpec.random_weights`
 
 
 @dataclass(frozen=True, kw_only=True)

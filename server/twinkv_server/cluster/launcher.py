@@ -19,7 +19,7 @@ from typing import Any
 from twinkv_common.errors import StartupError
 from twinkv_common.model.sharding import Sharding
 
-from ..model_files import ModelFiles
+from ..runtime.config_only import find_files
 from ..settings import Settings
 from .gateway import Gateway
 
@@ -32,7 +32,7 @@ def cluster(settings: Settings) -> Iterator[Gateway]:
     _set_ray_variables(is_local=not settings.ray_address)
     ray = _import_ray()
     if settings.model and not settings.ray_address:
-        _check_sharding(settings.model, settings.tensor_parallel)
+        _check_sharding(settings.model, settings)
     with ExitStack() as stack:
         with _ray_errors("Ray did not start"):
             if settings.ray_address:
@@ -77,9 +77,10 @@ def _import_ray() -> Any:
         ) from error
 
 
-def _check_sharding(model: str, tp_size: int) -> None:
+def _check_sharding(model: str, settings: Settings) -> None:
     """Refuse a model that the devices cannot share, before the slow start of Ray."""
-    _ = Sharding(ModelFiles.find(model).spec, tp_size).local
+    files = find_files(model, settings.random_weights)
+    _ = Sharding(files.spec, settings.tensor_parallel).local
 
 
 def _start_local(ray: Any, stack: ExitStack) -> None:

@@ -50,6 +50,7 @@ CAPACITY_FLAGS = (
         "tokens per conversation, such as 32k (default: the most that fits)",
     ),
     flag("--parallel", checks.integer(1, 256), "requests computed together", default="4"),
+    switch("--random-weights", "serve a config.json with no weights, for speed; replies are noise"),
 )
 
 _NETWORK_FLAGS = (

@@ -13,8 +13,9 @@ from ..model_files import ModelFiles
 from ..replies.grammar import Grammars
 from ..templates.source import template_source
 from ..templates.template import ChatTemplate
+from ..tokenizing.stand_in import END_OF_TURN, StandInVocabulary
 from ..tokenizing.tokenizer import Tokenizer
-from ..tokenizing.vocabularies import Vocabulary, load_vocabulary
+from ..tokenizing.vocabularies import Vocabulary, has_tokenizer, load_vocabulary
 
 _SAMPLING_RANGES = {  # the settings that generation_config.json may give
     "temperature": (0, 100),
@@ -25,6 +26,12 @@ _SAMPLING_RANGES = {  # the settings that generation_config.json may give
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
 }
+_STAND_IN_TEMPLATE = (  # for random weights, to which any template is as good
+    "{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}"
+    "{{ '<|im_start|>assistant\\n' }}"
+)
 
 
 @dataclass(frozen=True)
@@ -43,9 +50,16 @@ class Model:
     @staticmethod
     def load(files: ModelFiles, chat_template: Path | None = None) -> "Model":
         tokenizer_config = files.settings("tokenizer_config.json")
-        vocabulary = load_vocabulary(files.folder, tokenizer_config)
         special_tokens = _special_tokens(tokenizer_config)
+        vocabulary: Vocabulary
+        if files.spec.random_weights and not has_tokenizer(files.folder):
+            vocabulary = StandInVocabulary(files.spec.vocab)
+            special_tokens["eos_token"] = END_OF_TURN
+        else:
+            vocabulary = load_vocabulary(files.folder, tokenizer_config)
         source = template_source(files, chat_template)
+        if files.spec.random_weights and source is None:
+            source = _STAND_IN_TEMPLATE
         in_use = [
             source or "",
             special_tokens.get("bos_token", ""),

@@ -20,6 +20,7 @@ from ..model_files import SMALL_MODEL, ModelFiles, tensor_names
 from ..paths import cache_dir
 from ..settings import Settings
 from .backends import Backend
+from .config_only import declares_mtp_head, find_files
 from .model import Model
 from .service import Service
 from .worker import Worker
@@ -49,8 +50,12 @@ def open_service(settings: Settings, backend: Backend, replica: int | None = Non
 def find_model(settings: Settings, backend: Backend) -> ModelFiles:
     """The model's small files, unless this backend cannot run it over these ranks."""
     default = SMALL_MODEL if backend.device.kind == "cpu" else _GPU_MODEL
-    files = ModelFiles.find(settings.model or default)
+    files = find_files(settings.model or default, settings.random_weights)
     spec = files.spec
+    if spec.random_weights and Feature.RANDOM_WEIGHTS not in backend.support.features:
+        raise StartupError(
+            f"the {backend.name} engine cannot make --random-weights: drop it, or use --backend jax"
+        )
     if spec.generic:
         if not backend.generic:
             raise StartupError(
@@ -85,17 +90,21 @@ def choose_limits(settings: Settings, backend: Backend, spec: ModelSpec) -> Limi
         slides=slides,
         tp_size=settings.tensor_parallel,
     )
+    # The states of random weights are worthless, and would push real ones out of the quota.
+    saves = settings.disk_cache > 0 and not spec.random_weights
     return replace(
         limits,
         lookahead=limits.lookahead and Feature.LOOKAHEAD in features,
-        archives=settings.disk_cache > 0 and Feature.DISK_CACHE in features,
+        archives=saves and Feature.DISK_CACHE in features,
     )
 
 
 def choose_drafts(settings: Settings, files: ModelFiles) -> tuple[list[Path], bool]:
     """The weight files, and whether drafts come from an MTP head in them."""
     weights = files.weights()
-    if settings.mtp_head:
+    if files.spec.random_weights:
+        stored = _has_random_mtp_head(settings, files)
+    elif settings.mtp_head:
         weights.append(settings.mtp_head)
         stored = _holds_mtp_head(settings.mtp_head)
     else:
@@ -109,6 +118,18 @@ def choose_drafts(settings: Settings, files: ModelFiles) -> tuple[list[Path], bo
             " use --speculate ngram, or give a file with the original's mtp.* tensors as --mtp-head"
         )
     return weights, False
+
+
+def _has_random_mtp_head(settings: Settings, files: ModelFiles) -> bool:
+    if settings.mtp_head:
+        raise StartupError("--random-weights reads no weights: drop --mtp-head")
+    declared = declares_mtp_head(files) and files.spec.mtp_head is not None
+    if settings.speculate == "mtp" and not declared:
+        raise StartupError(
+            f"{files.source} declares no Qwen3.5 MTP head (mtp_num_hidden_layers):"
+            " use --speculate ngram"
+        )
+    return declared
 
 
 def _holds_mtp_head(path: Path) -> bool:
@@ -228,8 +249,10 @@ def _log_warnings(
             log.warning("the cache holds under two contexts, so a slide may have to recompute")
     if model.spec.generic:
         log.warning("%s by twinkv's own %s code", model.spec.generic.refusal, backend.name)
-    # Lookahead is not listed, as no flag or reply shows it.
-    present = backend.support_for(model.spec).features | {Feature.LOOKAHEAD}
+    if model.spec.random_weights:
+        log.warning("the weights are random, so replies are noise, and nothing is saved to disk")
+    # These are not listed, as they make no difference to a real model's flags or replies.
+    present = backend.support_for(model.spec).features | {Feature.LOOKAHEAD, Feature.RANDOM_WEIGHTS}
     lacking = [str(feature) for feature in Feature if feature not in present]
     if lacking:
         engine = _engine_name(backend, model.spec)

@@ -13,6 +13,7 @@ from twinkv_common.errors import StartupError
 
 from ..model_files import read_text
 
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
 _MARKUP = re.compile(r"<.+>|\[.+\]")
 _CHAT_MARKER = re.compile(r"<\|.+\|>")
 _BYTE_PIECE = re.compile(r"<0x(?P<hex>[0-9A-F]{2})>")
@@ -47,8 +48,12 @@ def load_vocabulary(folder: Path, config: Mapping[str, Any]) -> Vocabulary:
         ) from error
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _TOKENIZER_FILES)
+
+
 def _tokenizer_file(folder: Path) -> Path:
-    for name in ("tokenizer.json", "tokenizer.model"):
+    for name in _TOKENIZER_FILES:
         if (folder / name).is_file():
             return folder / name
     raise StartupError(f"{folder} has no tokenizer.json or tokenizer.model: add the model's own")

@@ -13,6 +13,7 @@ from twinkv_common.errors import StartupError
 
 from ...flags.parsing import command
 from ...model_files import SMALL_MODEL, ModelFiles, writing
+from ...runtime.config_only import find_files
 from .chart import chart
 from .contestants import Contestant, start_contestants
 from .options import BENCH_FLAGS, BenchOptions
@@ -61,7 +62,7 @@ def _measure(options: BenchOptions, works: list[str]) -> Results:
     starts_servers = bool(options.twinkv or options.peer)
     files = None
     if options.model or starts_servers:
-        files = ModelFiles.find(options.model or SMALL_MODEL)
+        files = find_files(options.model or SMALL_MODEL, options.has_only_random_weights)
     rounds = Rounds(works, files, reply_tokens=options.tokens)
     if files and starts_servers:
         files.weights()  # a download is no part of a start

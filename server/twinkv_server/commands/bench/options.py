@@ -26,6 +26,13 @@ class BenchOptions:
     tokens: int
     out: Path
 
+    @property
+    def has_only_random_weights(self) -> bool:
+        """Whether all the servers that are started make their weights up."""
+        if self.peer or not self.twinkv:
+            return False
+        return all("--random-weights" in shlex.split(flags) for flags in self.twinkv)
+
 
 def _shell_words(text: str) -> str:
     try:

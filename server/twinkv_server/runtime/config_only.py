@@ -1,0 +1,61 @@
+"""A model that is served with random weights, and so needs no file but its `config.json`."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from twinkv_common.model.families import read_config
+from twinkv_common.model.spec import ModelSpec
+
+from ..model_files import ModelFiles, read_json
+from ..paths import expand_home
+
+_CONFIG = "config.json"
+
+
+def find_files(source: str, random_weights: bool) -> ModelFiles:
+    """With random weights, `source` may also be the config itself."""
+    if not random_weights:
+        return ModelFiles.find(source)
+    path = expand_home(source)
+    if not os.path.isfile(path):
+        found = ModelFiles.find(source)
+        return _ConfigFolder(source, found.folder, _with_random_weights(found.spec), found.hub)
+    spec = _with_random_weights(read_config(read_json(path)))
+    if path.name == _CONFIG:
+        return _ConfigFolder(source, path.parent, spec)
+    return _LoneConfig(source, path, spec)
+
+
+def declares_mtp_head(files: ModelFiles) -> bool:
+    config = files.settings(_CONFIG)
+    return bool({**config, **config.get("text_config", {})}.get("mtp_num_hidden_layers"))
+
+
+def _with_random_weights(spec: ModelSpec) -> ModelSpec:
+    return replace(spec, random_weights=True)
+
+
+@dataclass(frozen=True)
+class _ConfigFolder(ModelFiles):
+    """A model's folder, of which any weight files are ignored."""
+
+    @property
+    def name(self) -> str:
+        """Every response has it, so that no client takes this for the real model."""
+        return f"{super().name.removesuffix('.json')}-random-weights-replies-are-noise"
+
+    def weights(self) -> list[Path]:
+        return []
+
+    def as_stored(self, weights: list[Path]) -> ModelSpec:
+        return self.spec
+
+
+@dataclass(frozen=True)
+class _LoneConfig(_ConfigFolder):
+    """A config under another name. Its neighbours may be other models', so `folder` is the file."""
+
+    def settings(self, filename: str) -> dict[str, Any]:
+        return read_json(self.folder) if filename == _CONFIG else {}
