@@ -58,7 +58,7 @@ class AbstractEngine:
         self.limits: Limits = size_for(self.spec, _DEVICE, _LANES, speculate="auto")
         self.kernels = Kernels.plain_gpu(self.limits)
         if hopper:
-            self.kernels = self.kernels._replace(hopper=frozenset(KERNELS))
+            self.kernels = self.kernels.with_hopper(frozenset(KERNELS))._replace(whole_steps=True)
         self._mesh = RecordingMesh()
         weights = abstract_weights(self.spec)
         model = Model(self.spec, weights, self._mesh, self.kernels, self.limits)

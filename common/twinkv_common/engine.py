@@ -168,6 +168,7 @@ class Engine(BasicEngine, Protocol):
         """Keep so many of each drafted lane's tokens. It comes before the next `launch`.
 
         Nothing is rewound: the state advances over those tokens, from where it was before the step.
+        With an MTP head, a lane keeps no more tokens than it sampled.
         """
 
     def draft(self, pending: Mapping[int, int]) -> dict[int, list[int]]:

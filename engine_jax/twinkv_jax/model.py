@@ -1,22 +1,23 @@
 """The weights on the devices, and the order in which a forward pass runs its programs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from twinkv_common.model.sizing import Limits, round_up
+from twinkv_common.model.sizing import Limits
 from twinkv_common.model.spec import ModelSpec
 
-from .cache.pool import PAGE
+from .cache.pool import LayerState
 from .cache.store import Cache
 from .kernels import Kernels
-from .layers import attention, decoder, mtp
+from .layers import attention, decoder, mtp, whole_step
 from .layers.batch import Batch, BatchRow, Shape, pack_batch
 from .layers.decoder import LayerGroup, Pending
-from .mesh import Mesh
+from .layers.sampler import SamplerState
+from .mesh import Mesh, Program
 from .weights.loader import Weights
 
 # On a CPU, dispatching each group is a large share of a pass with this few tokens. Such a pass runs
@@ -24,15 +25,24 @@ from .weights.loader import Weights
 _MOST_TOKENS_IN_ONE_PROGRAM = 4
 
 
+class Part(NamedTuple):
+    """One batch of a pass, before it is sent to the device."""
+
+    rows: Sequence[BatchRow]
+    shape: Shape
+    tentative: bool
+
+
 class Forward(NamedTuple):
-    """A forward pass that has been queued."""
+    """One batch of a pass that has been queued."""
 
     shape: Shape
     batch: Batch
-    hidden: jax.Array  # [B, T, width], from the last layer
-    # The rest is what the pass has left for `commit`.
+    output: jax.Array  # [B, T, ...]: the logits after `decode`, and else the last layer's output
+    # These two are what the pass has left for `commit`.
     pending: dict[int, Pending]  # by layer
     pending_mtp: jax.Array | None
+    proposed: jax.Array | None = None  # [T, B], the samples of `decode`
 
 
 class Model:
@@ -48,7 +58,6 @@ class Model:
         self.ends = weights.ends
         self.kernels = kernels
         self._draft_length = limits.draft
-        self._table_pages = round_up(limits.ctx, self.kernels.block) // PAGE
         self._has_checkpoints = self.spec.checkpoint_bytes(limits.itemsize) > 0
 
         depth = len(self.spec.layers)
@@ -71,51 +80,69 @@ class Model:
         finally:
             self._groups = groups
 
-    def forward(
-        self,
-        cache: Cache,
-        rows: Sequence[BatchRow],
-        shape: Shape,
-        *,
-        last_tokens: jax.Array,
-        tentative: bool,
-    ) -> Forward:
-        """Append the rows' tokens. The pass needs `commit` before its lanes go on."""
-        tentative = tentative and self._has_checkpoints  # else both kinds are the same program
-        x, batch = self._embed(rows, shape, last_tokens)
-        pending = {}
-        for group in self._groups_for(shape):
-            x, cache.layers[group.indices], group_pending = self.mesh.run(
+    def forward(self, cache: Cache, parts: Sequence[Part], last_tokens: jax.Array) -> list[Forward]:
+        """Append the rows' tokens. Each batch needs `commit` before its lanes go on."""
+        tentative = tuple(map(self._is_tentative, parts))
+        embedded = [self._embed(part.rows, part.shape, last_tokens) for part in parts]
+        hidden = [x for x, _ in embedded]
+        batches = [batch for _, batch in embedded]
+        pending: dict[int, list[Pending | None]] = {}
+        for group in self._groups_for(parts[0].shape):
+            hidden, cache.layers[group.indices], group_pending = self.mesh.run(
                 decoder.run_layers,
                 self.weights.layers[group.indices],
                 cache.layers[group.indices],
-                x,
-                batch,
+                hidden,
+                batches,
                 group=group,
                 kernels=self.kernels,
                 tentative=tentative,
             )
-            for index, layer_pending in enumerate(group_pending, group.indices.start):
-                if layer_pending is not None:
-                    pending[index] = layer_pending
-        pending_mtp = None
-        if self.spec.mtp:
-            cache.mtp, pending_mtp = self.mesh.run(
-                mtp.follow,
-                self.ends,
-                self.weights.mtp,
-                cache.mtp,
-                x,
-                batch,
-                spec=self.spec,
-                kernels=self.kernels,
-                tentative=tentative,
+            pending.update(enumerate(group_pending, group.indices.start))
+        return [
+            Forward(
+                shape=part.shape,
+                batch=batches[index],
+                output=hidden[index],
+                pending=_present((layer, each[index]) for layer, each in pending.items()),
+                pending_mtp=self._follow(cache, hidden[index], batches[index], tentative[index]),
             )
-        return Forward(shape, batch, hidden=x, pending=pending, pending_mtp=pending_mtp)
+            for index, part in enumerate(parts)
+        ]
+
+    def decode(
+        self, cache: Cache, part: Part, sampler_state: SamplerState, orders: np.ndarray
+    ) -> Forward:
+        """As `forward`, but in one program, which goes on to propose the samples."""
+        (cache.layers, cache.mtp), outputs = self.mesh.run(
+            whole_step.decode,
+            self.weights,
+            whole_step.States(cache.layers, cache.mtp),
+            sampler_state,
+            pack_batch(part.rows, part.shape),
+            orders,
+            spec=self.spec,
+            kernels=self.kernels,
+            shape=part.shape,
+            tentative=self._is_tentative(part),
+        )
+        return Forward(
+            shape=part.shape,
+            batch=outputs.batch,
+            output=outputs.logits,
+            pending=_present(enumerate(outputs.pending)),
+            pending_mtp=outputs.pending_mtp,
+            proposed=outputs.proposed,
+        )
 
     def last_hidden(self, forward: Forward) -> jax.Array:
         """The hidden vector of each row's last token, as `[B, 1, width]`."""
-        return self.mesh.run(decoder.last_hidden, forward.hidden, forward.batch)
+        return self.mesh.run(decoder.last_hidden, forward.output, forward.batch)
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        return self.mesh.run(
+            decoder.logits, self.ends, hidden, spec=self.spec, kernels=self.kernels
+        )
 
     def write_logits(self, hidden: jax.Array, buffer: jax.Array) -> jax.Array:
         """Put the logits of `hidden [B, T, width]` in the first B rows of `buffer`."""
@@ -129,7 +156,7 @@ class Model:
             return
         kept = np.zeros(forward.shape.rows, np.int32)
         kept[: len(counts)] = counts
-        for group in self._groups:
+        for group in [self._all_layers] if forward.proposed is not None else self._groups:
             members = range(group.indices.start, group.indices.stop)
             indices = [index for index in members if index in forward.pending]
             if not indices:
@@ -150,21 +177,18 @@ class Model:
             )
 
     def draft(
-        self, cache: Cache, rows: Sequence[BatchRow], shape: Shape, *, last_tokens: jax.Array
-    ) -> list[list[int]]:
-        """Wait for the MTP head's draft to follow each row's one token."""
+        self, cache: Cache, rows: Sequence[BatchRow], shape: Shape, last_tokens: jax.Array
+    ) -> jax.Array:
+        """The MTP head's drafts `[B, length]`, to follow each row's one token."""
         _, batch = self._embed(rows, shape, last_tokens)
-        cache.mtp, drafts = self.mesh.run(
-            mtp.draft,
-            self.ends,
-            self.weights.mtp,
-            cache.mtp,
-            batch,
-            spec=self.spec,
-            kernels=self.kernels,
-            length=self._draft_length,
-        )
-        return list(self.mesh.first(drafts).tolist()[: len(rows)])
+        return self._run_drafter(mtp.draft, cache, batch)
+
+    def draft_ahead(
+        self, cache: Cache, forward: Forward, samples: jax.Array, is_wanted: np.ndarray
+    ) -> jax.Array:
+        """The drafts to follow the last of each row's `samples [T, B]`, before those are read."""
+        arrays = (forward.pending_mtp, forward.batch, samples, is_wanted)
+        return self._run_drafter(mtp.draft_ahead, cache, *arrays)
 
     def move_tokens(
         self, cache: Cache, *, source: np.ndarray, target: np.ndarray, shift: np.ndarray
@@ -173,6 +197,42 @@ class Model:
             attention.move_tokens, cache.layers, source, target, shift, layers=self.spec.layers
         )
 
+    def _is_tentative(self, part: Part) -> bool:
+        return part.tentative and self._has_checkpoints  # else both kinds are the same program
+
+    def _follow(
+        self, cache: Cache, hidden: jax.Array, batch: Batch, tentative: bool
+    ) -> jax.Array | None:
+        if not self.spec.mtp:
+            return None
+        cache.mtp, pending = self.mesh.run(
+            mtp.follow,
+            self.ends,
+            self.weights.mtp,
+            cache.mtp,
+            hidden,
+            batch,
+            spec=self.spec,
+            kernels=self.kernels,
+            tentative=tentative,
+        )
+        return pending
+
+    def _run_drafter(
+        self, program: Program[tuple[LayerState, jax.Array]], cache: Cache, *arrays: object
+    ) -> jax.Array:
+        cache.mtp, drafts = self.mesh.run(
+            program,
+            self.ends,
+            self.weights.mtp,
+            cache.mtp,
+            *arrays,
+            spec=self.spec,
+            kernels=self.kernels,
+            length=self._draft_length,
+        )
+        return self.mesh.first(drafts)
+
     def _embed(
         self, rows: Sequence[BatchRow], shape: Shape, last_tokens: jax.Array
     ) -> tuple[jax.Array, Batch]:
@@ -180,7 +240,7 @@ class Model:
             decoder.embed,
             self.ends.embedding,
             last_tokens,
-            pack_batch(rows, shape, self._table_pages),
+            pack_batch(rows, shape),
             spec=self.spec,
             kernels=self.kernels,
             shape=shape,
@@ -193,3 +253,7 @@ class Model:
         if self.kernels.native and shape.rows * shape.tokens <= _MOST_TOKENS_IN_ONE_PROGRAM:
             return [self._all_layers]
         return self._groups
+
+
+def _present(pending: Iterable[tuple[int, Pending | None]]) -> dict[int, Pending]:
+    return {layer: each for layer, each in pending if each is not None}

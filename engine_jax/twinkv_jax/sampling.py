@@ -9,6 +9,7 @@ import numpy as np
 
 from twinkv_common.engine import Masks, Row, Sample, Sampling
 
+from .cache.pool import NO_LANE
 from .layers import sampler
 from .layers.batch import Shape
 from .layers.sampler import NO_ORDER, NO_TOKEN, Logprobs, Order, Settings
@@ -19,6 +20,13 @@ from .model import Model
 class _Reply:
     settings: Sampling
     length: int  # the tokens sampled so far, which fixes the next one's noise
+
+
+class _Grid(NamedTuple):
+    """The samples that one program can draw."""
+
+    rows: int
+    tokens: int
 
 
 class _SampledRow(NamedTuple):
@@ -38,6 +46,7 @@ class _Arrays(NamedTuple):
 class UnreadSamples(NamedTuple):
     rows: list[_SampledRow]
     arrays: _Arrays
+    tokens: jax.Array  # [T, B], on every rank
 
 
 class Sampler:
@@ -47,18 +56,16 @@ class Sampler:
         self._model = model
         self._mesh = model.mesh
         self._most_rows = most_rows
+        self._row_by_row = model.kernels.cpu
         self._vocab = vocab
         self._mask_bytes = -(-vocab // 8)
+        self.open_mask = b"\xff" * self._mask_bytes
         self._replies: dict[int, _Reply] = {}
         # These two are reused from step to step.
-        self._logits: dict[Shape, jax.Array] = {}
-        self._open_masks: dict[Shape, jax.Array] = {}
-        self._state = self._mesh.run(sampler.empty_state, lanes=lanes, vocab=vocab)
-
-    @property
-    def last_tokens(self) -> jax.Array:
-        """Each lane's latest sample, on the device. It is valid until the next `sample`."""
-        return self._state.last_tokens
+        self._logits: dict[_Grid, jax.Array] = {}
+        self._open_masks: dict[_Grid, jax.Array] = {}
+        # Its arrays are valid until the next `start` or `sample`.
+        self.state = self._mesh.run(sampler.empty_state, lanes=lanes, vocab=vocab)
 
     def start(
         self, lane: int, settings: Sampling, prompt: Sequence[int], reply: Sequence[int]
@@ -80,9 +87,9 @@ class Sampler:
         if settings.repetition_penalty != 1:
             in_prompt[list(prompt)] = True
         counts = np.bincount(np.array(reply, np.int32), minlength=self._vocab).astype(np.float32)
-        self._state = self._mesh.run(
+        self.state = self._mesh.run(
             sampler.start_lane,
-            self._state,
+            self.state,
             np.int32(lane),
             np.array(numbers, np.float32),
             bias,
@@ -91,26 +98,45 @@ class Sampler:
         )
         self._replies[lane] = _Reply(settings, len(reply))
 
-    def sample(self, hidden: jax.Array, rows: Mapping[int, Row], masks: Masks) -> UnreadSamples:
-        """Queue the samples of `rows`, whose keys are their indices in `hidden [B, T, width]`."""
-        row_by_row = self._model.kernels.cpu
-        shape = Shape(
-            rows=self._most_rows if row_by_row else hidden.shape[0] // self._mesh.tp_size,
-            tokens=hidden.shape[1],
-        )
+    def orders(self, rows: Sequence[Row], shape: Shape) -> np.ndarray:
+        """For a program that proposes the samples of a whole batch, which has no masks yet."""
+        due = {index: row for index, row in enumerate(rows) if row.sample}
+        return self._orders(_Grid(shape.rows, shape.tokens), due, masks={})
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """Queue the logits of `hidden [B, T, width]`, in the form that `sample` takes."""
+        if not self._row_by_row:
+            return self._model.logits(hidden)
+        grid = _Grid(self._most_rows, hidden.shape[1])
+        return self._model.write_logits(hidden, self._take_logits_buffer(grid))
+
+    def sample(
+        self, logits: jax.Array, rows: Mapping[int, Row], masks: Masks, proposed: jax.Array | None
+    ) -> UnreadSamples:
+        """Queue the samples of `rows`, whose keys are their indices in `logits [B, T, vocab]`.
+
+        Samples that were proposed stand, unless a row has masks or wants logprobs.
+        """
+        grid = _Grid(rows=logits.shape[0] // self._mesh.tp_size, tokens=logits.shape[1])
         wants_logprobs = any(
             self._replies[row.lane].settings.logprobs is not None for row in rows.values()
         )
-        logits = self._model.write_logits(hidden, self._take_logits_buffer(shape))
-        self._state, tokens, logprobs = self._mesh.run(
-            sampler.sample,
-            self._state,
-            logits,
-            self._masks(shape, rows, masks),
-            self._orders(shape, rows, masks),
-            row_by_row=row_by_row,
-            logprobs=row_by_row or wants_logprobs,
-        )
+        logprobs = None
+        if proposed is None or wants_logprobs or _has_masks(rows, masks):
+            self.state, tokens, logprobs = self._mesh.run(
+                sampler.sample,
+                self.state,
+                logits,
+                self._masks(grid, rows, masks),
+                self._orders(grid, rows, masks),
+                row_by_row=self._row_by_row,
+                logprobs=self._row_by_row or wants_logprobs,
+            )
+        else:
+            tokens = proposed
+            lanes = np.full(grid.rows, NO_LANE, np.int32)
+            lanes[list(rows)] = [row.lane for row in rows.values()]
+            self.state = self._mesh.run(sampler.record, self.state, lanes, tokens)
         sampled = [
             _SampledRow(index, row.lane, self._replies[row.lane]) for index, row in rows.items()
         ]
@@ -122,9 +148,9 @@ class Sampler:
             arrays = arrays._replace(logprobs=logprobs)
         if any(row.reply.settings.keep_logits for row in sampled):
             arrays = arrays._replace(logits=logits)
-        else:
-            self._logits[shape] = logits
-        return UnreadSamples(sampled, self._start_copy(arrays))
+        elif self._row_by_row:
+            self._logits[grid] = logits
+        return UnreadSamples(sampled, self._start_copy(arrays), tokens)
 
     def read(self, unread: UnreadSamples) -> dict[int, list[Sample]]:
         """Wait for the samples."""
@@ -136,13 +162,13 @@ class Sampler:
             row.reply.length += count - 1  # `sample` has counted the first
         return by_lane
 
-    def _take_logits_buffer(self, shape: Shape) -> jax.Array:
-        if shape in self._logits:
-            return self._logits.pop(shape)
-        return self._mesh.run(sampler.empty_logits, shape=(*shape, self._vocab))
+    def _take_logits_buffer(self, grid: _Grid) -> jax.Array:
+        if grid in self._logits:
+            return self._logits.pop(grid)
+        return self._mesh.run(sampler.empty_logits, shape=(*grid, self._vocab))
 
-    def _orders(self, shape: Shape, rows: Mapping[int, Row], masks: Masks) -> np.ndarray:
-        orders = np.full((shape.tokens, shape.rows, len(NO_ORDER)), NO_ORDER, np.int64)
+    def _orders(self, grid: _Grid, rows: Mapping[int, Row], masks: Masks) -> np.ndarray:
+        orders = np.full((grid.tokens, grid.rows, len(NO_ORDER)), NO_ORDER, np.int64)
         for index, row in rows.items():
             reply = self._replies[row.lane]
             draft = row.tokens[1 : 1 + row.drafted]
@@ -159,20 +185,20 @@ class Sampler:
                 )
         return orders.astype(np.int32)  # the keys' top bits become signs
 
-    def _masks(self, shape: Shape, rows: Mapping[int, Row], masks: Masks) -> jax.Array:
-        if any(masks.get(row.lane) for row in rows.values()):
-            packed = self._allow_all(shape)
+    def _masks(self, grid: _Grid, rows: Mapping[int, Row], masks: Masks) -> jax.Array:
+        if _has_masks(rows, masks):
+            packed = self._allow_all(grid)
             for index, row in rows.items():
-                for position, mask in enumerate(masks.get(row.lane, ())[: shape.tokens]):
+                for position, mask in enumerate(masks.get(row.lane, ())[: grid.tokens]):
                     packed[index, position] = np.frombuffer(mask, np.uint8, self._mask_bytes)
             return self._mesh.replicate(packed)
         # Most steps have no mask, and send none.
-        if shape not in self._open_masks:
-            self._open_masks[shape] = self._mesh.replicate(self._allow_all(shape))
-        return self._open_masks[shape]
+        if grid not in self._open_masks:
+            self._open_masks[grid] = self._mesh.replicate(self._allow_all(grid))
+        return self._open_masks[grid]
 
-    def _allow_all(self, shape: Shape) -> np.ndarray:
-        return np.full((*shape, self._mask_bytes), 0xFF, np.uint8)
+    def _allow_all(self, grid: _Grid) -> np.ndarray:
+        return np.full((*grid, self._mask_bytes), 0xFF, np.uint8)
 
     def _start_copy(self, arrays: _Arrays) -> _Arrays:
         """Have the device send the arrays as soon as they exist, ahead of any later step."""
@@ -180,6 +206,10 @@ class Sampler:
         for array in jax.tree.leaves(on_first_rank):
             array.copy_to_host_async()
         return on_first_rank
+
+
+def _has_masks(rows: Mapping[int, Row], masks: Masks) -> bool:
+    return any(masks.get(row.lane) for row in rows.values())
 
 
 def _read_sample(arrays: _Arrays, row: _SampledRow, position: int) -> Sample:

@@ -6,6 +6,7 @@ from itertools import product
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from twinkv_common.engine import Masks, Row, Sample, Sampling
 from twinkv_common.model.sizing import Limits
@@ -14,10 +15,14 @@ from .cache.pages import Allocation
 from .cache.pool import PAGE
 from .cache.store import Cache
 from .layers.batch import CHAINED, BatchRow, Shape
-from .model import Forward, Model
+from .model import Forward, Model, Part
 from .sampling import Sampler, UnreadSamples
+from .shapes import Shapes
 
-_SMALLEST_CHUNK = 16
+
+class _Planned(NamedTuple):
+    rows: Sequence[Row]
+    shape: Shape
 
 
 class _Launched(NamedTuple):
@@ -27,9 +32,23 @@ class _Launched(NamedTuple):
     forward: Forward
 
 
+class _UnreadDrafts(NamedTuple):
+    lanes: dict[int, int]  # by the index in the batch
+    drafts: jax.Array  # [B, length]
+
+
 class _Unread(NamedTuple):
     samples: list[UnreadSamples]
     unsampled: list[jax.Array]  # the outputs of the batches that have no samples
+    drafts: list[_UnreadDrafts]
+
+
+class _Ahead(NamedTuple):
+    """A draft that came with a lane's samples. It holds if the lane keeps all of them."""
+
+    length: int  # of the lane's sequence by then
+    token: int  # the last sample
+    draft: list[int]
 
 
 class Stepper:
@@ -43,15 +62,15 @@ class Stepper:
         self._model = model
         self._cache = cache
         self._limits = limits
-        self._batch_sizes = _doublings(1, 1 if limits.deterministic else limits.lanes)
-        self._chunk_sizes = _doublings(_SMALLEST_CHUNK, limits.chunk)
+        self._shapes = Shapes(limits, model.kernels)
         self._sampler = Sampler(
-            model, lanes=limits.lanes, most_rows=self._batch_sizes[-1], vocab=vocab
+            model, lanes=limits.lanes, most_rows=self._shapes.most_rows, vocab=vocab
         )
         self.sequences: dict[int, Allocation] = {}  # by lane
         self._launched: list[_Launched] = []
         self._uncommitted: _Launched | None = None
         self._unread: deque[_Unread] = deque()
+        self._ahead: dict[int, _Ahead] = {}  # by lane
 
     def start(
         self,
@@ -62,46 +81,54 @@ class Stepper:
         reply: Sequence[int],
     ) -> None:
         self.sequences[lane] = sequence
+        self._ahead.pop(lane, None)
         self._sampler.start(lane, settings, prompt, reply)
 
     def warm_up(self, lane: int) -> None:
-        """Run a batch of every shape in this lane, whose sequence has capacity for a draft."""
+        """Run a pass of every shape in this lane, whose sequence has capacity for a draft."""
         plain = Row(lane, [0], sample=True)
         drafted = Row(lane, [0, 0], sample=True, drafted=1)
-        batches = [(plain, Shape(rows, 1)) for rows in self._batch_sizes]
-        batches += [(plain, Shape(1, tokens)) for tokens in self._chunk_sizes]
-        if self._limits.draft:
-            batches += [
-                (drafted, Shape(rows, 1 + self._limits.draft)) for rows in self._batch_sizes
+
+        def decodes(shape: Shape) -> _Planned:
+            return _Planned([drafted if shape.tokens > 1 else plain], shape)
+
+        prefills = [_Planned([plain], shape) for shape in self._shapes.all_prefills()]
+        riders = map(decodes, self._shapes.all_riders())
+        passes = [[decodes(shape)] for shape in self._shapes.all_decodes()]
+        passes += [[prefill] for prefill in prefills]
+        passes += [list(pair) for pair in product(prefills, riders)]
+        # A GPU's sampler has other programs for logprobs, and for masks.
+        variants: list[tuple[Sampling, Masks]] = [(Sampling(), {})]
+        if not self._model.kernels.cpu:
+            variants += [
+                (Sampling(logprobs=1), {}),
+                (Sampling(), {lane: [self._sampler.open_mask]}),
             ]
-        variants = [Sampling()]
-        if not self._model.kernels.cpu:  # a GPU's sampler has other programs for logprobs
-            variants.append(Sampling(logprobs=1))
-        for settings, (row, shape) in product(variants, batches):
+        for (settings, masks), planned in product(variants, passes):
             self._sampler.start(lane, settings, [], [])
             self.sequences[lane].length = 0
-            if row.drafted and self._model.spec.mtp:
-                self._draft([plain], Shape(shape.rows, 1))
-            self._launched = [self._launch_batch([row], shape)]
-            self.sample({}, frozenset())
+            self._launched = self._launch_pass(planned)
+            self.sample(masks, frozenset())
             self.result()
-            if row.drafted:
+            if self._uncommitted:
                 self.commit({lane: 1})
+        self.sequences[lane].length = 0
+        if self._model.spec.mtp:
+            for shape in self._shapes.all_decodes():
+                if shape.tokens == 1:
+                    self._draft([plain], shape)
 
     def launch(self, rows: Sequence[Row]) -> None:
+        passes = [[self._plan_prefill(row)] for row in rows if not _is_decode(row)]
         decodes = [row for row in rows if _is_decode(row)]
-        prefills = [row for row in rows if not _is_decode(row)]
-        self._launched = []
-        if decodes:
-            tokens = 1 + self._limits.draft if _has_drafts(decodes) else 1
-            shape = Shape(rows=_bucket(self._batch_sizes, len(decodes)), tokens=tokens)
-            self._launched.append(self._launch_batch(decodes, shape))
-        for row in prefills:
-            shape = Shape(rows=1, tokens=_bucket(self._chunk_sizes, len(row.tokens)))
-            self._launched.append(self._launch_batch([row], shape))
+        if decodes and passes and self._shapes.has_riders:
+            passes[0].append(self._plan_decodes(decodes, riding=True))
+        elif decodes:
+            passes.insert(0, [self._plan_decodes(decodes, riding=False)])
+        self._launched = [each for planned in passes for each in self._launch_pass(planned)]
 
     def sample(self, masks: Masks, dropped: Set[int]) -> None:
-        unread = _Unread(samples=[], unsampled=[])
+        unread = _Unread(samples=[], unsampled=[], drafts=[])
         for launched in self._launched:
             due = {
                 index: row
@@ -111,23 +138,31 @@ class Stepper:
             if due:
                 unread.samples.append(self._sample_batch(launched, due, masks))
             else:
-                unread.unsampled.append(launched.forward.hidden)
-            if _has_drafts(launched.rows):
-                self._uncommitted = launched
-            else:
+                unread.unsampled.append(launched.forward.output)
+            if not _has_drafts(launched.rows):
                 counts = [0 if row.lane in dropped else len(_tokens(row)) for row in launched.rows]
                 self._keep(launched, counts)
+                continue
+            self._uncommitted = launched
+            # A CPU has no wait to save, and would pay for a draft that may not be asked for.
+            if due and self._model.spec.mtp and not self._model.kernels.cpu:
+                unread.drafts.append(self._draft_ahead(launched.forward, due, unread.samples[-1]))
         self._launched = []
         self._unread.append(unread)
 
     def result(self) -> dict[int, list[Sample]]:
         unread = self._unread.popleft()
         # A batch that failed must raise here, before the caller publishes its state.
-        for hidden in unread.unsampled:
-            hidden.block_until_ready()
+        for output in unread.unsampled:
+            output.block_until_ready()
         by_lane = {}
         for samples in unread.samples:
             by_lane.update(self._sampler.read(samples))
+        for lanes, on_device in unread.drafts:
+            drafts = on_device.tolist()
+            for index, lane in lanes.items():
+                length = self.sequences[lane].length + len(by_lane[lane])
+                self._ahead[lane] = _Ahead(length, by_lane[lane][-1].token, drafts[index])
         return by_lane
 
     def commit(self, kept: Mapping[int, int]) -> None:
@@ -138,41 +173,85 @@ class Stepper:
         self._keep(launched, [kept.get(row.lane, 1) for row in launched.rows])
 
     def draft(self, pending: Mapping[int, int]) -> dict[int, list[int]]:
-        rows = [Row(lane, [token], sample=False) for lane, token in pending.items()]
-        drafts = self._draft(rows, Shape(rows=_bucket(self._batch_sizes, len(rows)), tokens=1))
-        return dict(zip(pending, drafts, strict=True))
+        drafts = {}
+        missing = []
+        for lane, token in pending.items():
+            ahead = self._ahead.pop(lane, None)
+            if ahead and ahead.length == self.sequences[lane].length and ahead.token == token:
+                drafts[lane] = ahead.draft
+            else:
+                missing.append(Row(lane, [token], sample=False))
+        if missing:
+            drafts |= self._draft(missing, self._plan_decodes(missing, riding=False).shape)
+        return drafts
 
-    def _draft(self, rows: Sequence[Row], shape: Shape) -> list[list[int]]:
-        return self._model.draft(
-            self._cache, self._batch_rows(rows), shape, last_tokens=self._sampler.last_tokens
-        )
+    def _draft(self, rows: Sequence[Row], shape: Shape) -> dict[int, list[int]]:
+        last_tokens = self._sampler.state.last_tokens
+        drafts = self._model.draft(self._cache, self._batch_rows(rows), shape, last_tokens)
+        return {row.lane: draft for row, draft in zip(rows, drafts.tolist(), strict=False)}
 
-    def _launch_batch(self, rows: Sequence[Row], shape: Shape) -> _Launched:
+    def _draft_ahead(
+        self, forward: Forward, due: Mapping[int, Row], samples: UnreadSamples
+    ) -> _UnreadDrafts:
+        """Queue the next drafts behind a draft check, so that one wait brings both."""
+        lanes = {}
+        for index, row in due.items():
+            if self._has_room(row.lane, len(row.tokens) + self._limits.draft):
+                lanes[index] = row.lane
+        is_wanted = np.isin(np.arange(forward.shape.rows), list(lanes))
+        drafts = self._model.draft_ahead(self._cache, forward, samples.tokens, is_wanted)
+        drafts.copy_to_host_async()
+        return _UnreadDrafts(lanes, drafts)
+
+    def _plan_prefill(self, row: Row) -> _Planned:
+        cached = self.sequences[row.lane].length
+        return _Planned([row], self._shapes.prefill(len(row.tokens), cached=cached))
+
+    def _plan_decodes(self, rows: Sequence[Row], *, riding: bool) -> _Planned:
+        shape_for = self._shapes.riders if riding else self._shapes.decode
+        longest = max(self.sequences[row.lane].length for row in rows)
+        return _Planned(rows, shape_for(len(rows), drafted=_has_drafts(rows), longest=longest))
+
+    def _launch_pass(self, planned: Sequence[_Planned]) -> list[_Launched]:
+        """One read of the weights: for the decodes, for a chunk, or for a chunk and its riders."""
+        parts = [self._part(each) for each in planned]
+        rows, shape = planned[0]
+        if self._model.kernels.whole_steps and (shape.tokens == 1 or _has_drafts(rows)):
+            orders = self._sampler.orders(rows, shape)
+            forwards = [self._model.decode(self._cache, parts[0], self._sampler.state, orders)]
+        else:
+            forwards = self._model.forward(self._cache, parts, self._sampler.state.last_tokens)
+        return [
+            _Launched(each.rows, forward) for each, forward in zip(planned, forwards, strict=True)
+        ]
+
+    def _part(self, planned: _Planned) -> Part:
         # Only a chained row can be dropped, but other decodes share its programs.
-        may_be_dropped = self._limits.lookahead and shape.tokens == 1
-        forward = self._model.forward(
-            self._cache,
-            self._batch_rows(rows),
-            shape,
-            last_tokens=self._sampler.last_tokens,
-            tentative=may_be_dropped or _has_drafts(rows),
-        )
-        return _Launched(rows, forward)
+        may_be_dropped = self._limits.lookahead and planned.shape.tokens == 1
+        tentative = may_be_dropped or _has_drafts(planned.rows)
+        return Part(self._batch_rows(planned.rows), planned.shape, tentative)
 
     def _batch_rows(self, rows: Sequence[Row]) -> list[BatchRow]:
-        batch_rows = [BatchRow(row.lane, _tokens(row), self.sequences[row.lane]) for row in rows]
-        for row in batch_rows:
-            if row.sequence.length + len(row.tokens) > len(row.sequence.pages) * PAGE:
+        for row in rows:
+            if not self._has_room(row.lane, len(_tokens(row))):
                 raise ValueError(f"lane {row.lane} ran past its reserved capacity")
-        return batch_rows
+        return [BatchRow(row.lane, _tokens(row), self.sequences[row.lane]) for row in rows]
+
+    def _has_room(self, lane: int, tokens: int) -> bool:
+        sequence = self.sequences[lane]
+        return sequence.length + tokens <= len(sequence.pages) * PAGE
 
     def _sample_batch(
         self, launched: _Launched, due: Mapping[int, Row], masks: Masks
     ) -> UnreadSamples:
-        hidden = launched.forward.hidden
-        if launched.forward.shape.tokens > 1 and not _has_drafts(launched.rows):
-            hidden = self._model.last_hidden(launched.forward)
-        return self._sampler.sample(hidden, due, masks)
+        forward = launched.forward
+        if forward.proposed is not None:
+            logits = forward.output
+        elif forward.shape.tokens == 1 or _has_drafts(launched.rows):
+            logits = self._sampler.logits(forward.output)
+        else:
+            logits = self._sampler.logits(self._model.last_hidden(forward))
+        return self._sampler.sample(logits, due, masks, forward.proposed)
 
     def _keep(self, launched: _Launched, counts: Sequence[int]) -> None:
         """Make so many of each row's tokens part of its lane for good."""
@@ -191,17 +270,3 @@ def _is_decode(row: Row) -> bool:
 
 def _has_drafts(rows: Sequence[Row]) -> bool:
     return any(row.drafted for row in rows)
-
-
-def _doublings(first: int, last: int) -> list[int]:
-    """The sizes that are compiled: `first`, its doublings below `last`, and `last`."""
-    sizes = []
-    size = first
-    while size < last:
-        sizes.append(size)
-        size *= 2
-    return [*sizes, last]
-
-
-def _bucket(sizes: list[int], needed: int) -> int:
-    return next(size for size in sizes if size >= needed)

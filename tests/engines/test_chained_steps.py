@@ -20,7 +20,7 @@ from tests.support.models import (
 )
 from twinkv_common.engine import Row, Sampling, run_step
 
-pytestmark = pytest.mark.parametrize("backend", BACKENDS)
+pytestmark = pytest.mark.parametrize("backend", [*BACKENDS, "hopper-steps"])
 each_model = pytest.mark.parametrize("name", CONTRACT_MODELS)
 
 PENALISED = Sampling(seed=3, frequency_penalty=0.7, top_k=20, keep_logits=True)

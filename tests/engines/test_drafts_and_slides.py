@@ -35,7 +35,7 @@ def decode(engine, lane, prompt, settings, count):
     return tokens
 
 
-@each_backend
+@pytest.mark.parametrize("backend", [*BACKENDS, "hopper-steps"])
 @pytest.mark.parametrize("name", CONTRACT_MODELS)
 def test_none_some_and_all_drafts_accepted_in_one_batch(backend, name):
     engine, _ = empty_engine(backend, name)

@@ -9,13 +9,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.support.engine_checks import text
-from tests.support.models import CACHE_DIR, RAW, empty_engine, load_engine, source_of
+from tests.support.engine_checks import record_programs, text
+from tests.support.models import CACHE_DIR, RAW, empty_engine, source_of
 from twinkv_common.engine import Row, Sampling, run_step
 from twinkv_common.model.families import gemma3
 from twinkv_common.model.sizing import size_for
-from twinkv_jax.kernels import Kernels
-from twinkv_jax.mesh import Mesh
 from twinkv_jax.weights import files
 from twinkv_server.runtime.backends import select_backend
 
@@ -41,25 +39,10 @@ def mixed_replies(engine):
     return steps
 
 
-@pytest.mark.parametrize("device", ["cpu", "gpu"])
-def test_rows_with_different_settings_are_sampled_as_on_mlx(device, monkeypatch):
-    if device == "gpu":
-        monkeypatch.setattr(Kernels, "choose", lambda *_: Kernels(cpu=False, block=128))
-    engine, _ = load_engine("jax", source_of("qwen3"))
+@pytest.mark.parametrize("backend", ["jax", "hopper-steps"])
+def test_rows_with_different_settings_are_sampled_as_on_mlx(backend):
+    engine, _ = empty_engine(backend, "qwen3")
     assert mixed_replies(engine) == mixed_replies(empty_engine("mlx", "qwen3")[0])
-
-
-def record_programs(monkeypatch):
-    """A list that gets each program that is run, with its static arguments."""
-    calls = []
-    run = Mesh.run
-
-    def recorded(mesh, program, *arrays, **static):
-        calls.append((program.jitted.__name__, static))
-        return run(mesh, program, *arrays, **static)
-
-    monkeypatch.setattr(Mesh, "run", recorded)
-    return calls
 
 
 def test_a_decode_step_of_four_rows_is_four_programs(monkeypatch):

@@ -63,17 +63,20 @@ def find_call(name, spec, vocab, kernels, ctx, shape):
     lane_states = {key: state for key, state in states.items() if key not in pools}
     saved = integers(-(-spec.checkpoint_bytes(2) // (PAGE * spec.token_bytes(2))))
 
-    packed = integers(*pack_batch([], shape, pages).shape)
+    packed = integers(*pack_batch([], shape).shape)
     embed = call(decoder.embed, ends.embedding, integers(LANES), packed, shape=shape, **model)
     x, batch = with_kernels(embed, sharded=False).outputs()
 
     def layers(tentative):
         group = decoder.LayerGroup(spec.layers[GROUP], GROUP)
-        arrays = (layer_weights[GROUP], by_layer[GROUP], x, batch)
-        return call(decoder.run_layers, *arrays, group=group, kernels=kernels, tentative=tentative)
+        arrays = (layer_weights[GROUP], by_layer[GROUP], [x], [batch])
+        return call(
+            decoder.run_layers, *arrays, group=group, kernels=kernels, tentative=(tentative,)
+        )
 
     def commit():
         _, layer_states, pending = with_kernels(layers(True), sharded=False).outputs()
+        pending = [each for [each] in pending]
         waiting = [index for index, each in enumerate(pending) if each is not None]
         arrays = ([layer_states[i] for i in waiting], [pending[i] for i in waiting], batch)
         return call(decoder.commit_layers, *arrays, integers(shape.rows), kernels=kernels)
@@ -113,7 +116,9 @@ def trace(name, spec, kernels, ctx, shape, tp_size=1):
     """The traced program, and one device's part of what it updates in place."""
     kernels = kernels._replace(sharded=tp_size > 1)
     local = Sharding(spec, tp_size).local
-    program, arrays, static = find_call(name, local, spec.vocab, kernels, ctx, Shape(*shape))
+    program, arrays, static = find_call(
+        name, local, spec.vocab, kernels, ctx, Shape(*shape, ctx // PAGE)
+    )
     updated = [arrays[index] for index in program.donated]
     if tp_size == 1:
         return program.jitted.trace(*arrays, **static), updated

@@ -13,6 +13,7 @@ from tests.support.models import (
     RAW,
     feed,
 )
+from twinkv_jax.mesh import Mesh
 
 
 def text(length, seed):
@@ -56,3 +57,16 @@ def last_logits(engine):
     """From a prefill, a few tokens together and one alone, which are different kernels."""
     engine.start(0, engine.open(None, 0, len(TOKENS)), None, RAW, TOKENS, [])
     return np.array([feed(engine, 0, part) for part in (TOKENS[:-3], TOKENS[-3:-1], TOKENS[-1:])])
+
+
+def record_programs(monkeypatch):
+    """A list that gets each JAX program that is run, with its static arguments."""
+    calls = []
+    run = Mesh.run
+
+    def recorded(mesh, program, *arrays, **static):
+        calls.append((program.jitted.__name__, static))
+        return run(mesh, program, *arrays, **static)
+
+    monkeypatch.setattr(Mesh, "run", recorded)
+    return calls

@@ -6,11 +6,13 @@ from dataclasses import replace
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
+from unittest.mock import patch
 
 import tokenizers
 
 from twinkv_common.engine import Row, Sampling, run_step
 from twinkv_common.model.sizing import size_for
+from twinkv_jax.kernels import Kernels
 from twinkv_server.model_files import ModelFiles
 from twinkv_server.runtime.backends import select_backend
 
@@ -21,6 +23,11 @@ CACHE_DIR = ROOT / ".twinkv_cache"
 HYBRID = FIXTURES / "tiny-hybrid" / "model"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BACKENDS = ["jax", "mlx"]
+# The JAX engine with its steps put together as on these cards, but in plain XLA on the CPU.
+GPU_STEPS = {
+    "hopper-steps": Kernels(cpu=False, block=128, whole_steps=True),
+    "ampere-steps": Kernels(cpu=False, block=128),
+}
 # Between them, these have every kind of state that a layer can keep.
 CONTRACT_MODELS = ["qwen3", "qwen3_5", "gemma3"]
 RAW = Sampling(temperature=0, keep_logits=True)
@@ -64,6 +71,10 @@ def stand_in_model(folder, template, special=("<|im_end|>",), markup=()):
 def load_engine(
     backend, source, dtype="float32", ctx=512, cache_bytes=None, mtp=False, bits=None, tp_size=1
 ):
+    if backend in GPU_STEPS:
+        kernels = GPU_STEPS[backend]._replace(sharded=tp_size > 1)
+        with patch.object(Kernels, "choose", return_value=kernels):
+            return load_engine("jax", source, dtype, ctx, cache_bytes, mtp, bits, tp_size)
     files = ModelFiles.find(str(source))
     chosen = select_backend(backend, CACHE_DIR)
     spec = replace(files.spec.quantized(bits), mtp=mtp)

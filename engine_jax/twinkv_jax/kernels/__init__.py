@@ -28,7 +28,7 @@ log = logging.getLogger("twinkv")
 
 _HOPPER = "9.0"  # its compute capability
 _CPU_BLOCK = 256
-_GPU_BLOCK = 4096  # each turn of the attention loop costs a GPU a round trip to the host
+_GPU_BLOCK = 4096
 _GPU_EXPERT_TILES = 64
 
 
@@ -42,6 +42,9 @@ class Kernels(NamedTuple):
     sharded: bool = False  # whether there are several ranks
     hopper: frozenset[str] = frozenset()  # the modules in `cuda/` that have passed their trials
     interpret: bool = False  # whether those run in Pallas's interpreter
+    # Whether a decode step is one program, and decodes ride with a chunk. That takes attention
+    # whose programs do not depend on the context's length, or there would be too many to compile.
+    whole_steps: bool = False
 
     @staticmethod
     def choose(spec: ModelSpec, limits: Limits) -> "Kernels":
@@ -76,7 +79,12 @@ class Kernels(NamedTuple):
             and dtype == "bfloat16"
             and all(cudnn.works(shape, self.block) for shape in cudnn.head_shapes(spec))
         )
-        return self._replace(hopper=hopper, fused=fused)
+        return self.with_hopper(hopper)._replace(fused=fused)
+
+    def with_hopper(self, names: frozenset[str]) -> "Kernels":
+        return self._replace(
+            hopper=names, whole_steps={"decode_attention", "prefill_attention"} <= names
+        )
 
     def uses(self, name: str) -> bool:
         return name in self.hopper
@@ -145,7 +153,14 @@ class Kernels(NamedTuple):
         if self.fused and count >= cudnn.FEWEST_QUERIES:
             attend = cudnn.attend
         return xla_attention.paged_attention(
-            queries, pool, table, starts, lengths, block=self.block, attend=attend
+            queries,
+            pool,
+            table,
+            starts,
+            lengths,
+            block=self.block,
+            attend=attend,
+            whole_table=not self.cpu,
         )
 
     def masked_attention(self, queries: Array, keys: Array, values: Array, seen: Array) -> Array:

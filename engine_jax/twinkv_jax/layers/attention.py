@@ -1,5 +1,6 @@
 """Attention over the whole context, whose keys and values are in the page pool."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from ..cache.pool import PAGE, KvPool, LayerState, from_bits, to_bits
 from ..kernels import Kernels
 from ..mesh import program
 from ..weights.packed import Tensors
-from .batch import Batch
+from .batch import Batch, join_tokens, split_tokens
 from .linear import linear
 from .norm import apply_norm
 from .rope import Rotation
@@ -29,32 +30,68 @@ class Heads(NamedTuple):
 
 
 def forward(
-    spec: Attention, kernels: Kernels, weights: Tensors, state: LayerState, x: Array, batch: Batch
+    spec: Attention,
+    kernels: Kernels,
+    weights: Tensors,
+    state: LayerState,
+    x: Array,
+    batches: Sequence[Batch],
 ) -> tuple[Array, LayerState]:
     """Nothing is left to commit, since KV past the end of a sequence is never read."""
-    heads = project(spec, kernels, weights, x, batch)
-    pool = KvPool(
-        keys=_append(state["keys"], heads.keys, batch),
-        values=_append(state["values"], heads.values, batch),
-    )
-    lengths = batch.starts + batch.counts
-    attended = kernels.attention(heads.queries, pool, batch.table, batch.starts, lengths)
-    output = project_output(spec, kernels, weights, attended, heads.gates)
+    all_heads = project(spec, kernels, weights, x, batches)
+    # Every write comes before any read, or XLA would copy the pool to keep them apart.
+    pool = KvPool(keys=state["keys"], values=state["values"])
+    for heads, batch in zip(all_heads, batches, strict=True):
+        pool = KvPool(
+            keys=_append(pool.keys, heads.keys, batch),
+            values=_append(pool.values, heads.values, batch),
+        )
+    attended = [
+        kernels.attention(heads.queries, pool, batch.table, batch.starts, batch.ends)
+        for heads, batch in zip(all_heads, batches, strict=True)
+    ]
+    output = project_output(spec, kernels, weights, attended, all_heads)
     return output, state | {"keys": pool.keys, "values": pool.values}
 
 
-def project(spec: Attention, kernels: Kernels, weights: Tensors, x: Array, batch: Batch) -> Heads:
-    rows, count, _ = x.shape
-    group = spec.heads // spec.kv_heads
+def project(
+    spec: Attention, kernels: Kernels, weights: Tensors, x: Array, batches: Sequence[Batch]
+) -> list[Heads]:
+    """Each batch's heads, from their joined tokens."""
+    products = [
+        split_tokens(linear(kernels, weights, f"{spec.name}.{name}", x), batches)
+        for name in ("q_proj", "k_proj", "v_proj")
+    ]
+    return [
+        _heads(spec, weights, batch, q, k, v)
+        for batch, q, k, v in zip(batches, *products, strict=True)
+    ]
 
-    def heads_of(name: str, heads: int) -> Array:
-        return linear(kernels, weights, f"{spec.name}.{name}", x).reshape(rows, count, heads, -1)
+
+def project_output(
+    spec: Attention,
+    kernels: Kernels,
+    weights: Tensors,
+    attended: Sequence[Array],
+    all_heads: Sequence[Heads],
+) -> Array:
+    outputs = []
+    for output, heads in zip(attended, all_heads, strict=True):
+        if spec.gated:
+            output *= jax.nn.sigmoid(heads.gates)
+        outputs.append(output.reshape(*output.shape[:2], -1))
+    return linear(kernels, weights, f"{spec.name}.o_proj", join_tokens(outputs))
+
+
+def _heads(spec: Attention, weights: Tensors, batch: Batch, q: Array, k: Array, v: Array) -> Heads:
+    rows, count = batch.tokens.shape
+    group = spec.heads // spec.kv_heads
 
     def grouped(heads: Array) -> Array:
         return heads.reshape(rows, count, spec.kv_heads, group, heads.shape[-1])
 
-    queries, gates = jnp.split(heads_of("q_proj", spec.heads), [spec.head_dim], -1)
-    keys = heads_of("k_proj", spec.kv_heads)
+    queries, gates = jnp.split(q.reshape(rows, count, spec.heads, -1), [spec.head_dim], -1)
+    keys = k.reshape(rows, count, spec.kv_heads, -1)
     rotation = batch.rotation(spec.rope)
     queries = rotation.rotate(apply_norm(spec.q_norm, weights, queries))
     # The kernels divide the scores by the root of the head size, so this is 1 for most models.
@@ -62,18 +99,9 @@ def project(spec: Attention, kernels: Kernels, weights: Tensors, x: Array, batch
     return Heads(
         queries=grouped(queries),
         keys=rotation.rotate(apply_norm(spec.k_norm, weights, keys)),
-        values=heads_of("v_proj", spec.kv_heads),
+        values=v.reshape(keys.shape),
         gates=grouped(gates),
     )
-
-
-def project_output(
-    spec: Attention, kernels: Kernels, weights: Tensors, attended: Array, gates: Array
-) -> Array:
-    if spec.gated:
-        attended *= jax.nn.sigmoid(gates)
-    rows, count, *_ = attended.shape
-    return linear(kernels, weights, f"{spec.name}.o_proj", attended.reshape(rows, count, -1))
 
 
 def _append(stored: Array, new: Array, batch: Batch) -> Array:

@@ -27,6 +27,7 @@ class Shape(NamedTuple):
 
     rows: int
     tokens: int  # in each row
+    pages: int  # in each row's table
 
 
 class BatchRow(NamedTuple):
@@ -51,6 +52,10 @@ class Batch(NamedTuple):
         return self.starts[:, None] + jnp.arange(self.tokens.shape[1])
 
     @property
+    def ends(self) -> Array:
+        return self.starts + self.counts
+
+    @property
     def is_real(self) -> Array:
         """`[B, T]`, false on padding."""
         return jnp.arange(self.tokens.shape[1]) < self.counts[:, None]
@@ -70,17 +75,36 @@ class Batch(NamedTuple):
         return jnp.take_along_axis(x, jnp.maximum(self.counts - 1, 0)[:, None, None], axis=1)
 
 
-def pack_batch(rows: Sequence[BatchRow], shape: Shape, table_pages: int) -> np.ndarray:
+def join_tokens(parts: Sequence[Array]) -> Array:
+    """Several batches' `[B, T, width]` as one array, so that a matrix is read once for them all."""
+    if len(parts) == 1:
+        return parts[0]
+    return jnp.concatenate([part.reshape(1, -1, part.shape[-1]) for part in parts], 1)
+
+
+def split_tokens(joined: Array, batches: Sequence[Batch]) -> list[Array]:
+    """Each batch's `[B, T, width]`, from what `join_tokens` made or a product with it."""
+    if len(batches) == 1:
+        return [joined]
+    ends = np.cumsum([batch.tokens.size for batch in batches])
+    parts = jnp.split(joined, ends[:-1], 1)
+    return [
+        part.reshape(*batch.tokens.shape, -1) for part, batch in zip(parts, batches, strict=True)
+    ]
+
+
+def pack_batch(rows: Sequence[BatchRow], shape: Shape) -> np.ndarray:
     """Run on the host."""
     table = _TOKENS + shape.tokens
-    packed = np.zeros((shape.rows, table + table_pages), np.int32)
+    packed = np.zeros((shape.rows, table + shape.pages), np.int32)
     packed[:, _LANE] = NO_LANE
     for line, row in zip(packed, rows, strict=False):
         line[_LANE] = row.lane
         line[_START] = row.sequence.length
         line[_COUNT] = len(row.tokens)
         line[_TOKENS : _TOKENS + len(row.tokens)] = row.tokens
-        line[table : table + len(row.sequence.pages)] = row.sequence.pages
+        pages = row.sequence.pages[: shape.pages]
+        line[table : table + len(pages)] = pages
     return packed
 
 

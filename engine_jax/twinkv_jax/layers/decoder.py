@@ -3,6 +3,9 @@
 A *tentative* pass may be taken back, in part or whole. It leaves unchanged all state that cannot be
 rewound, and returns what `commit_layers` needs to advance that state over the tokens that are kept.
 Sliding windows go that way in every pass.
+
+A pass may hold several batches, which share each read of the weights. Those that are tentative come
+last, since XLA would copy a state that is written after it is read.
 """
 
 from dataclasses import dataclass, field
@@ -20,7 +23,7 @@ from ..mesh import program
 from ..weights.loader import Ends
 from ..weights.packed import Matrix, Tensors
 from . import attention, experts, gated_delta, mlp, sliding_attention
-from .batch import Batch, Shape, unpack_batch
+from .batch import Batch, Shape, join_tokens, split_tokens, unpack_batch
 from .norm import apply_norm, rms_norm
 
 Pending = gated_delta.Pending | sliding_attention.Pending
@@ -55,22 +58,24 @@ def embed(
 def run_layers(
     weights: list[Tensors],
     states: list[LayerState],
-    x: Array,
-    batch: Batch,
+    inputs: list[Array],
+    batches: list[Batch],
     *,
     group: LayerGroup,
     kernels: Kernels,
-    tentative: bool,
-) -> tuple[Array, list[LayerState], list[Pending | None]]:
+    tentative: tuple[bool, ...],
+) -> tuple[list[Array], list[LayerState], list[list[Pending | None]]]:
+    """Each batch's output, each layer's state, and each layer's `Pending` for each batch."""
+    x = join_tokens(inputs)
     new_states = []
     all_pending = []
     for layer, layer_weights, state in zip(group.layers, weights, states, strict=True):
         x, state, pending = run_layer(
-            layer_weights, state, x, batch, spec=layer, kernels=kernels, tentative=tentative
+            layer_weights, state, x, batches, spec=layer, kernels=kernels, tentative=tentative
         )
         new_states.append(state)
         all_pending.append(pending)
-    return x, new_states, all_pending
+    return split_tokens(x, batches), new_states, all_pending
 
 
 @program()
@@ -78,16 +83,18 @@ def run_layer(
     weights: Tensors,
     state: LayerState,
     x: Array,
-    batch: Batch,
+    batches: list[Batch],
     *,
     spec: Layer,
     kernels: Kernels,
-    tentative: bool,
-) -> tuple[Array, LayerState, Pending | None]:
+    tentative: tuple[bool, ...],
+) -> tuple[Array, LayerState, list[Pending | None]]:
     """This is a program so that it is traced once for each shape, however deep the model is."""
     with jax.named_scope("mixer"):
         normed = apply_norm(spec.mixer_norm, weights, x)
-        mixed, state, pending = _mix(spec.mixer, kernels, weights, state, normed, batch, tentative)
+        mixed, state, pending = _mix(
+            spec.mixer, kernels, weights, state, normed, batches, tentative
+        )
         x += apply_norm(spec.mixer_output_norm, weights, kernels.all_reduce(mixed))
     with jax.named_scope("feed_forward"):
         normed = apply_norm(spec.feed_forward_norm, weights, x)
@@ -113,13 +120,17 @@ def last_hidden(x: Array, batch: Batch) -> Array:
     return batch.last_of(x)
 
 
+@program()
+def logits(ends: Ends, x: Array, *, spec: ModelSpec, kernels: Kernels) -> Array:
+    return kernels.logits(rms_norm(x, ends.norm, spec.norm.eps), ends.output)
+
+
 @program(donate="buffer")
 def write_logits(
     ends: Ends, x: Array, buffer: Array, *, spec: ModelSpec, kernels: Kernels
 ) -> Array:
-    """The sampler reads `buffer [rows, T, vocab]`, whose size does not follow the batch's."""
-    logits = kernels.logits(rms_norm(x, ends.norm, spec.norm.eps), ends.output)
-    return lax.dynamic_update_slice(buffer, logits, (0, 0, 0))
+    """A CPU's sampler reads `buffer [rows, T, vocab]`, whose size does not follow the batch's."""
+    return lax.dynamic_update_slice(buffer, logits(ends, x, spec=spec, kernels=kernels), (0, 0, 0))
 
 
 def _mix(
@@ -128,23 +139,43 @@ def _mix(
     weights: Tensors,
     state: LayerState,
     x: Array,
-    batch: Batch,
-    tentative: bool,
-) -> tuple[Array, LayerState, Pending | None]:
+    batches: list[Batch],
+    tentative: tuple[bool, ...],
+) -> tuple[Array, LayerState, list[Pending | None]]:
     """A rank's part of the output, the layer's state, and what is left for `commit_layers`."""
     if isinstance(spec, GatedDelta):
-        projected = gated_delta.project(spec, kernels, weights, x)
-        mixed, state, pending = gated_delta.mix(
-            spec, kernels, weights, state, projected, batch, tentative=tentative
-        )
-        return gated_delta.project_output(spec, kernels, weights, mixed), state, pending
+        return _mix_delta(spec, kernels, weights, state, x, batches, tentative)
     if not isinstance(spec, Attention):
         assert_never(spec)
     if spec.window:
-        output, new_kv = sliding_attention.forward(spec, kernels, weights, state, x, batch)
-        return output, state, new_kv
-    output, state = attention.forward(spec, kernels, weights, state, x, batch)
-    return output, state, None
+        output, new_kv = sliding_attention.forward(spec, kernels, weights, state, x, batches)
+        return output, state, list(new_kv)
+    output, state = attention.forward(spec, kernels, weights, state, x, batches)
+    return output, state, [None] * len(batches)
+
+
+def _mix_delta(
+    spec: GatedDelta,
+    kernels: Kernels,
+    weights: Tensors,
+    state: LayerState,
+    x: Array,
+    batches: list[Batch],
+    tentative: tuple[bool, ...],
+) -> tuple[Array, LayerState, list[Pending | None]]:
+    joined = gated_delta.project(spec, kernels, weights, x)
+    by_batch = zip(*(split_tokens(product, batches) for product in joined), strict=True)
+    outputs = []
+    all_pending: list[Pending | None] = []
+    for products, batch, is_tentative in zip(by_batch, batches, tentative, strict=True):
+        projected = gated_delta.Projected(*products)
+        output, state, pending = gated_delta.mix(
+            spec, kernels, weights, state, projected, batch, tentative=is_tentative
+        )
+        outputs.append(output)
+        all_pending.append(pending)
+    output = gated_delta.project_output(spec, kernels, weights, join_tokens(outputs))
+    return output, state, all_pending
 
 
 def _commit(kernels: Kernels, state: LayerState, pending: Pending, batch: Batch) -> LayerState:

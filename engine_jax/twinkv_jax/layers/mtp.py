@@ -20,6 +20,7 @@ from .batch import Batch
 from .decoder import run_layer
 from .linear import linear
 from .norm import apply_norm, rms_norm
+from .sampler import NO_TOKEN
 
 
 class _Drafting(NamedTuple):
@@ -69,7 +70,40 @@ def draft(
     length: int,
 ) -> tuple[LayerState, Array]:
     """Drafts as `[B, length]`. The KV that this writes past a sequence's end is overwritten."""
+    first = _Drafting(state, _carried(state, batch), batch)
+    return _draft(spec, kernels, ends, weights, first, length)
+
+
+@program(donate="state")
+def draft_ahead(
+    ends: Ends,
+    weights: Tensors,
+    state: LayerState,
+    hidden: Array,
+    batch: Batch,
+    samples: Array,
+    is_wanted: Array,
+    *,
+    spec: ModelSpec,
+    kernels: Kernels,
+    length: int,
+) -> tuple[LayerState, Array]:
+    """What `draft` would give once a tentative pass is committed up to its `samples [T, B]`."""
+    kept = batch.keeping(jnp.where(is_wanted, (samples != NO_TOKEN).sum(0), 0))
+    following = kept._replace(
+        tokens=jnp.maximum(kept.last_of(samples.T[..., None])[:, 0], 0),
+        starts=kept.ends,
+        counts=jnp.minimum(kept.counts, 1),
+    )
     ropes = [rotation.rope for rotation in batch.rotations]
+    first = _Drafting(state, kept.last_of(hidden), following.with_rotations(ropes))
+    return _draft(spec, kernels, ends, weights, first, length)
+
+
+def _draft(
+    spec: ModelSpec, kernels: Kernels, ends: Ends, weights: Tensors, first: _Drafting, length: int
+) -> tuple[LayerState, Array]:
+    ropes = [rotation.rope for rotation in first.batch.rotations]
 
     def draft_token(drafting: _Drafting, _: None) -> tuple[_Drafting, Array]:
         state, previous, batch = drafting
@@ -78,8 +112,8 @@ def draft(
         batch = batch._replace(tokens=tokens, starts=batch.starts + 1).with_rotations(ropes)
         return _Drafting(state, hidden, batch), tokens[:, 0]
 
-    first = _Drafting(state, _carried(state, batch), batch)
-    last, drafts = lax.scan(draft_token, first, length=length)
+    # A loop would cut a GPU's command buffer.
+    last, drafts = lax.scan(draft_token, first, length=length, unroll=not kernels.cpu)
     return last.state, drafts.T
 
 
@@ -109,6 +143,6 @@ def _run_head(
     x = linear(kernels, weights, "fc", jnp.concatenate([embedded, previous], -1))
     layer_weights = under("layers.0.", weights)
     x, state, _ = run_layer(
-        layer_weights, state, x, batch, spec=head.layer, kernels=kernels, tentative=False
+        layer_weights, state, x, [batch], spec=head.layer, kernels=kernels, tentative=(False,)
     )
     return apply_norm(head.norm, weights, x), state

@@ -142,16 +142,44 @@ def sample(
         orders = Order(*packed_orders.T)
         lanes = jnp.where(agrees, orders.lane, NO_LANE)
         tokens, chances = sample_rows(state, logits, masks, orders._replace(lane=lanes))
-        state = state._replace(
-            counts=state.counts.at[lanes, tokens].add(1, mode="drop"),
-            last_tokens=write_lanes(state.last_tokens, lanes, tokens),
-        )
+        state = _record(state, lanes, tokens)
         is_due = lanes != NO_LANE
         agrees = is_due & (tokens == orders.draft)
         return (state, agrees), (jnp.where(is_due, tokens, NO_TOKEN), chances)
 
     (state, _), rounds = lax.scan(sample_round, (state, jnp.ones(len(logits), bool)), orders)
     return state, *rounds
+
+
+@program()
+def propose(state: SamplerState, logits: Array, orders: Array) -> Array:
+    """The tokens that `sample` would give with no masks. Only `record` makes them count."""
+    rows, count, vocab = logits.shape
+    given = Order(*jnp.moveaxis(orders, -1, 0))
+    # The rounds work on a copy of the batch's own lanes, so there a row's lane is its index.
+    own_state = jax.tree.map(partial(read_lanes, lanes=given.lane[0]), state)
+    own_lanes = jnp.where(given.lane == NO_LANE, NO_LANE, given.row)
+    own_orders = jnp.stack(given._replace(lane=own_lanes), -1)
+    allow_all = jnp.full((rows, count, -(-vocab // 8)), 0xFF, jnp.uint8)
+    _, tokens, _ = sample(
+        own_state, logits, allow_all, own_orders, row_by_row=False, logprobs=False
+    )
+    return tokens
+
+
+@program(donate="state")
+def record(state: SamplerState, lanes: Array, tokens: Array) -> SamplerState:
+    """Add proposed `tokens [T, B]` to the replies of `lanes [B]`."""
+    for round_tokens in tokens:
+        state = _record(state, jnp.where(round_tokens == NO_TOKEN, NO_LANE, lanes), round_tokens)
+    return state
+
+
+def _record(state: SamplerState, lanes: Array, tokens: Array) -> SamplerState:
+    return state._replace(
+        counts=state.counts.at[lanes, tokens].add(1, mode="drop"),
+        last_tokens=write_lanes(state.last_tokens, lanes, tokens),
+    )
 
 
 def _sample_in_turn(

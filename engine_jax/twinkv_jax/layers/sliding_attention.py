@@ -5,6 +5,8 @@ attends over the ring as it was plus its own tokens, and only `commit` writes. T
 program of its own even when all tokens are kept: to read and write in one, XLA copies every ring.
 """
 
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -15,7 +17,7 @@ from twinkv_common.model.layers import Attention
 from ..cache.pool import NO_LANE, LayerState, from_bits, read_lanes, to_bits
 from ..kernels import Kernels
 from ..weights.packed import Tensors
-from .attention import project, project_output
+from .attention import Heads, project, project_output
 from .batch import Batch
 
 
@@ -27,10 +29,24 @@ class Pending(NamedTuple):
 
 
 def forward(
-    spec: Attention, kernels: Kernels, weights: Tensors, state: LayerState, x: Array, batch: Batch
+    spec: Attention,
+    kernels: Kernels,
+    weights: Tensors,
+    state: LayerState,
+    x: Array,
+    batches: Sequence[Batch],
+) -> tuple[Array, Sequence[Pending]]:
+    all_heads = project(spec, kernels, weights, x, batches)
+    attended, pending = zip(
+        *map(partial(_attend, spec, kernels, state), all_heads, batches), strict=True
+    )
+    return project_output(spec, kernels, weights, attended, all_heads), pending
+
+
+def _attend(
+    spec: Attention, kernels: Kernels, state: LayerState, heads: Heads, batch: Batch
 ) -> tuple[Array, Pending]:
     assert spec.window
-    heads = project(spec, kernels, weights, x, batch)
     # They are rounded before use, so that a result does not depend on where chunks end.
     pending = Pending(
         keys=to_bits(heads.keys, state["window_keys"]),
@@ -40,7 +56,7 @@ def forward(
     values = jnp.concatenate([read_lanes(state["window_values"], batch.lanes), pending.values], 1)
     seen = _seen(spec.window, batch)
     attended = kernels.masked_attention(heads.queries, from_bits(keys), from_bits(values), seen)
-    return project_output(spec, kernels, weights, attended, heads.gates), pending
+    return attended, pending
 
 
 def commit(state: LayerState, pending: Pending, batch: Batch) -> LayerState:

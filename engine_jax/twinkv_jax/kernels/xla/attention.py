@@ -39,10 +39,13 @@ def paged_attention(
     *,
     block: int,
     attend: Attend,
+    whole_table: bool,
 ) -> Array:
     """Walk the live pages `block` tokens at a time, and merge each block's attention.
 
     So time follows the live length, and memory follows neither that nor the size of the pool.
+    A GPU would wait for the host at each turn of such a loop, so it walks the `whole_table`, which
+    the host has cut to about the live length.
     """
     rows, count, heads, _, dim = queries.shape
     scaled = scale_queries(queries, float_type(pool.keys))
@@ -66,7 +69,9 @@ def paged_attention(
         share = lax.logistic(block_log_total - log_total)
         return output + share * (block_output - output), jnp.logaddexp(log_total, block_log_total)
 
-    blocks = jnp.maximum((lengths.max() + block - 1) // block, 1)
+    blocks: Array | int = table.shape[1] // block_pages
+    if not whole_table:
+        blocks = jnp.maximum((lengths.max() + block - 1) // block, 1)
     empty = (jnp.zeros_like(queries), jnp.full_like(queries[..., :1], UNSEEN))
     output: Array
     output, _ = lax.fori_loop(0, blocks, merge_block, empty)
