@@ -23,7 +23,7 @@ class Settings:
     random_weights: bool = False
 
     ctx: int | None = None
-    parallel: int = 4
+    parallel: int | None = None  # None lets the device decide
     cache_memory: int | None = None
     disk_cache: int = 20 << 30  # 0 is off
     disk_rate: int = 32 << 30

@@ -25,14 +25,15 @@ def build(arguments: Mapping[str, Any]) -> Any:
         raise StartupError(f"args.{unknown[0]} is not known: use serve and gpus")
     settings = _settings(arguments.get("serve") or "")
     _access(settings)  # so that an open host with no key is refused before anything is deployed
-    replicas = deployments(settings, gpus=_gpus(arguments.get("gpus", settings.tensor_parallel)))
+    gpus = _gpus(arguments.get("gpus", settings.tensor_parallel))
+    replicas = deployments(settings, gpus)
 
     # The gateway has a queue limit of its own, so Serve's is set out of the way.
     @serve.deployment(name="gateway", ray_actor_options={"num_cpus": 0}, max_ongoing_requests=10**6)
     @serve.ingress(_Dispatch())
     class Ingress:
         def __init__(self, settings: Settings, *handles: Any) -> None:
-            self.gateway: ASGIApp = guarded(Gateway(settings, handles), _access(settings))
+            self.gateway: ASGIApp = guarded(Gateway(settings, handles, gpus), _access(settings))
 
     return Ingress.bind(settings, *replicas)  # type: ignore[attr-defined]
 

@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from twinkv_common.errors import RequestError
+from twinkv_common.model.default_lanes import FEWEST_LANES, MOST_LANES
 from twinkv_common.scheduling.routing import Router
 
 from ..api.refusal import refusal
@@ -32,17 +33,26 @@ _MERGE_SECONDS = 3.0  # a frozen replica must not freeze the view of the others
 _Merge = Callable[[Mapping[int, bytes]], Response]
 
 
+def most_lanes(settings: Settings, gpus: int) -> int:
+    """The most that a replica may have. Only the replica, which sees its device, knows how many."""
+    if settings.parallel:
+        return settings.parallel
+    return MOST_LANES if gpus else FEWEST_LANES
+
+
 class Gateway:
     """An ASGI application that sends each conversation to its own replica.
 
     It expects `guarded` in front of it. Only the event loop uses it, but for `abort_requests`.
     """
 
-    def __init__(self, settings: Settings, handles: Sequence[Any]) -> None:
+    def __init__(self, settings: Settings, handles: Sequence[Any], gpus: int = 0) -> None:
+        """`gpus` is for each replica."""
+        lanes = most_lanes(settings, gpus)
         self._transient_tags = settings.transient_tag
-        self._router = Router(len(handles), settings.parallel)
+        self._router = Router(len(handles), lanes)
         self._links = [Link(number, handle, self._router) for number, handle in enumerate(handles)]
-        self._queue = QueueLimit(len(handles) * (settings.parallel + settings.max_queue))
+        self._queue = QueueLimit(len(handles) * (lanes + settings.max_queue))
         self._watchers: list[asyncio.Task[None]] = []
         self._relays: set[asyncio.Task[None]] = set()
         self._unserved = Unserved()  # what no replica saw, or lived to tell of

@@ -41,8 +41,9 @@ def cluster(settings: Settings) -> Iterator[Gateway]:
                 _start_local(ray, stack)
         stack.callback(ray.shutdown)
         with _ray_errors("Ray Serve did not start"):
-            handles = _deploy(ray, settings, stack)
-        yield Gateway(settings, handles)
+            gpus = _gpus_for_each_replica(ray, settings)
+            handles = _deploy(ray, settings, gpus, stack)
+        yield Gateway(settings, handles, gpus)
 
 
 @contextmanager
@@ -120,12 +121,11 @@ def _join(ray: Any, address: str) -> None:
         raise StartupError(f"no Ray answers at {address} ({cause}): check --ray-address") from error
 
 
-def _deploy(ray: Any, settings: Settings, stack: ExitStack) -> Any:
+def _deploy(ray: Any, settings: Settings, gpus: int, stack: ExitStack) -> Any:
     """Returns each replica's handle, when all have loaded the model."""
     from .replica import deployments
 
     serve = ray.serve
-    gpus = _gpus_for_each_replica(ray, settings)
     log.info("starting %d replicas, on %s", settings.replicas or 1, "GPUs" if gpus else "CPUs")
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
     # A local Ray takes Serve with it as it stops. On a joined one, Serve is ours if we start it.

@@ -16,6 +16,7 @@ from ..runtime.backends import select_backend
 from ..runtime.startup import open_service
 from ..settings import Settings
 from ..web.app import create_app
+from .gateway import most_lanes
 from .link import Forwarded
 
 _SPARE_REQUESTS = 64  # so that twinkv's queue limit is reached before Serve's
@@ -82,7 +83,7 @@ def deployments(settings: Settings, gpus: int) -> list[Any]:
             Replica,
             name=f"replica-{number}",
             ray_actor_options={"num_cpus": 0, "num_gpus": gpus},
-            max_ongoing_requests=settings.parallel + settings.max_queue + _SPARE_REQUESTS,
+            max_ongoing_requests=most_lanes(settings, gpus) + settings.max_queue + _SPARE_REQUESTS,
             max_constructor_retry_count=2,
             health_check_period_s=2,
             graceful_shutdown_wait_loop_s=0.2,

@@ -49,7 +49,11 @@ CAPACITY_FLAGS = (
         checks.token_count(2, 2**24),
         "tokens per conversation, such as 32k (default: the most that fits)",
     ),
-    flag("--parallel", checks.integer(1, 256), "requests computed together", default="4"),
+    flag(
+        "--parallel",
+        checks.integer(1, 256),
+        "requests computed together (default: 4, or on CUDA up to 32)",
+    ),
     switch("--random-weights", "serve a config.json with no weights, for speed; replies are noise"),
 )
 

@@ -2,11 +2,13 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from twinkv_common.engine import Engine
 from twinkv_common.errors import StartupError
 from twinkv_common.history.planner import Planner
+from twinkv_common.model.default_lanes import default_lanes
 from twinkv_common.model.sizing import Limits, show_bytes, size_for, speculates
 from twinkv_common.model.spec import ModelSpec
 from twinkv_common.model.support import Feature
@@ -78,10 +80,10 @@ def choose_limits(settings: Settings, backend: Backend, spec: ModelSpec) -> Limi
     if settings.speculate in ("ngram", "mtp"):
         _require(Feature.DRAFTS, "--speculate", backend, spec)
     features = backend.support_for(spec).features
-    limits = size_for(
+    limits_with = partial(
+        size_for,
         spec,
         backend.device,
-        lanes=settings.parallel,
         dtype=settings.dtype,
         ctx=settings.ctx,
         cache_bytes=settings.cache_memory,
@@ -90,6 +92,7 @@ def choose_limits(settings: Settings, backend: Backend, spec: ModelSpec) -> Limi
         slides=slides,
         tp_size=settings.tensor_parallel,
     )
+    limits = limits_with(settings.parallel or default_lanes(backend.device, limits_with))
     # The states of random weights are worthless, and would push real ones out of the quota.
     saves = settings.disk_cache > 0 and not spec.random_weights
     return replace(

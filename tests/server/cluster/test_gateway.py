@@ -99,3 +99,20 @@ def test_a_request_holds_its_place_until_it_is_aborted():
         assert (await send(gateway)).status_code == 200
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize(("gpus", "admitted"), [(0, 4), (1, 32)])
+def test_the_gateway_admits_as_many_as_a_replica_may_have_lanes(gpus, admitted):
+    async def run():
+        handle = Handle([], asyncio.Event())
+        gateway = Gateway(Settings(max_queue=0), [handle], gpus)
+        held = []
+        for _ in range(admitted):
+            handle.called.clear()
+            held.append(asyncio.create_task(send(gateway)))
+            await asyncio.wait_for(handle.called.wait(), 30)
+        assert (await send(gateway)).status_code == 429
+        gateway.abort_requests()
+        await asyncio.gather(*held)
+
+    asyncio.run(run())

@@ -103,3 +103,8 @@ def test_a_default_that_an_engine_does_not_declare_is_turned_off():
     assert full.draft and full.lookahead and full.archives
     bare = limits_for(without(features=set(Feature)), HYBRID)
     assert not (bare.draft or bare.lookahead or bare.archives)
+
+
+def test_lanes_follow_the_device_unless_the_flag_gives_them():
+    assert limits_for(JAX, HYBRID).lanes == 32
+    assert limits_for(JAX, HYBRID, parallel=3).lanes == 3

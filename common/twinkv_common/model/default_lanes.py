@@ -1,0 +1,32 @@
+"""How many requests are computed together when `--parallel` does not say."""
+
+from collections.abc import Callable
+
+from ..errors import StartupError
+from .sizing import Device, Limits
+
+FEWEST_LANES = 4
+MOST_LANES = 32
+_AMPLE_CACHE_TOKENS = 2**16  # a coding agent's conversation
+
+
+def default_lanes(device: Device, limits_with: Callable[[int], Limits]) -> int:
+    """More rows cost a CUDA step little time, but each lane's state takes memory from the cache.
+
+    So CUDA gets the most lanes that leave an ample cache, or that take nothing from it. Flags that
+    fit the fewest lanes therefore always fit the default.
+    """
+    if device.kind != "cuda":
+        return FEWEST_LANES
+    needed = min(limits_with(FEWEST_LANES).cache_tokens, _AMPLE_CACHE_TOKENS)
+    lanes = MOST_LANES
+    while lanes > FEWEST_LANES and _cache_tokens(limits_with, lanes) < needed:
+        lanes //= 2
+    return lanes
+
+
+def _cache_tokens(limits_with: Callable[[int], Limits], lanes: int) -> int:
+    try:
+        return limits_with(lanes).cache_tokens
+    except StartupError:  # so many lanes do not fit
+        return 0
