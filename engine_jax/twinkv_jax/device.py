@@ -9,10 +9,12 @@ from typing import Any
 import jax
 from jax._src import compilation_cache
 
+from twinkv_common.errors import StartupError
 from twinkv_common.model.sizing import Device
 
 log = logging.getLogger("twinkv")
 
+_KERNEL_CHOICES = ("auto", "xla", "interpret")
 _read_program = compilation_cache.get_executable_and_time
 
 
@@ -35,6 +37,16 @@ def find_device(host_free_bytes: int) -> Device:
         count=jax.device_count(),
         asynchronous=True,
     )
+
+
+def kernel_choice() -> str:
+    """The value of `TWINKV_KERNELS`."""
+    choice = os.environ.get("TWINKV_KERNELS", "").strip().lower() or "auto"
+    if choice not in _KERNEL_CHOICES:
+        raise StartupError(
+            f"TWINKV_KERNELS is {choice!r}: use one of {', '.join(_KERNEL_CHOICES)}, or unset it"
+        )
+    return choice
 
 
 def keep_compiled_programs(folder: Path) -> None:

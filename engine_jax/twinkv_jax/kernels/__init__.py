@@ -5,7 +5,6 @@ delta rule's keys and values), S tokens that are attended to.
 """
 
 import logging
-import os
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from twinkv_common.model.sizing import Limits, round_up
 from twinkv_common.model.spec import ModelSpec
 
 from ..cache.pool import PAGE, KvPool, read_lanes, write_lanes
+from ..device import kernel_choice
 from ..mesh import AXIS
 from ..weights.packed import Matrix, row_count, select, unpack
 from . import cpu
@@ -49,7 +49,7 @@ class Kernels(NamedTuple):
     @staticmethod
     def choose(spec: ModelSpec, limits: Limits) -> "Kernels":
         """`TWINKV_KERNELS=xla` uses no kernel, and `interpret` runs Hopper's on a CPU."""
-        choice = os.environ.get("TWINKV_KERNELS", "").strip().lower()
+        choice = kernel_choice()
         interpret = choice == "interpret"
         if jax.default_backend() == "cpu" and not interpret:
             return Kernels(

@@ -108,10 +108,11 @@ def _mlx() -> Backend:
 
 
 def _jax(cache_dir: Path) -> Backend:
-    from twinkv_jax.device import find_device, keep_compiled_programs, peak_bytes
+    from twinkv_jax.device import find_device, keep_compiled_programs, kernel_choice, peak_bytes
     from twinkv_jax.engine import JaxEngine
     from twinkv_jax.support import SUPPORT
 
+    kernel_choice()  # so that a wrong one is refused before any weights load
     try:
         # Compiled programs are code, so nobody else may write here.
         cache_dir.mkdir(mode=0o700, parents=True, exist_ok=True)

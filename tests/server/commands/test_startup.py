@@ -98,6 +98,11 @@ def test_a_bad_flag(refusal, arguments, cause):
     assert cause in refusal(*arguments)
 
 
+def test_an_unknown_choice_of_kernels(refusal, monkeypatch):
+    monkeypatch.setenv("TWINKV_KERNELS", "triton")
+    assert "TWINKV_KERNELS is 'triton': use one of auto, xla" in refusal(HYBRID, "--backend", "jax")
+
+
 def test_a_busy_port(refusal):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         assert "another --port" in refusal(HYBRID, "--port", busy.getsockname()[1])
