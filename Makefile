@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-NVIDIA := $(shell command -v nvidia-smi)
+# The extra that suits the NVIDIA card and driver, if there is one. It is found only to install.
+CUDA = $(shell PYTHONPATH=server $(PYTHON) -m twinkv_server.nvidia)
 comma := ,
 # `make h100 JAX=0.12.1` pins that version, in a venv of its own.
 H100_VENV := .venv-h100$(if $(JAX),-$(JAX))
@@ -49,13 +50,13 @@ $(BIN)/python $(H100_VENV)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
 
 .venv/serve.stamp: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.$(if $(NVIDIA),[cuda])'
+	$(BIN)/pip install --quiet --editable '.$(patsubst %,[%],$(CUDA))'
 	touch $@
 
 # Only trl's chat templates are read, so it comes without torch and the rest.
 .venv/dev.stamp: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet 'pip>=25.1'
-	$(BIN)/pip install --quiet --editable '.[all$(if $(NVIDIA),$(comma)cuda)]' --group dev
+	$(BIN)/pip install --quiet --editable '.[all$(addprefix $(comma),$(CUDA))]' --group dev
 	$(BIN)/pip install --quiet --no-deps trl==1.20.0
 	touch $@
 

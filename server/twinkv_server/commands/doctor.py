@@ -16,11 +16,14 @@ from twinkv_common.model.sizing import show_bytes
 from ..disk import quota
 from ..flags.parsing import command
 from ..flags.serving import CAPACITY_FLAGS, MODEL_FLAGS
+from ..nvidia import Driver
 from ..paths import cache_dir
 from ..runtime.backends import Backend, select_backend
 from ..runtime.startup import choose_limits, find_model
 from ..settings import Settings
 from .output import printable
+
+_HIDDEN_GPU = "JAX does not use the GPU: check JAX_PLATFORMS, CUDA_VISIBLE_DEVICES and its log"
 
 
 @command(*MODEL_FLAGS, *CAPACITY_FLAGS)
@@ -32,21 +35,29 @@ def doctor(**flags: Any) -> None:
     settings = Settings(**flags)
     logging.getLogger("twinkv").setLevel(logging.WARNING)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # a server may be running
-    _report_machine()
+    driver = Driver.find()
+    _report_machine(driver)
     engines = ["jax", "mlx"] if settings.backend == "auto" else [settings.backend]
-    can_serve = [_report_engine(name, settings) for name in engines]
+    can_serve = [_report_engine(name, settings, driver) for name in engines]
     _report_cache()
     sys.exit(0 if any(can_serve) else 1)
 
 
-def _report_machine() -> None:
+def _report_machine(driver: Driver | None) -> None:
     memory = psutil.virtual_memory()
     _say("twinkv", f"{version('twinkv')}, Python {platform.python_version()}")
     _say("system", f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores")
     _say("memory", f"{show_bytes(memory.available)} free of {show_bytes(memory.total)}")
+    if driver:
+        for card in driver.cards:
+            _say("gpu", f"{card.name}, driver {card.driver}")
+        if driver.build:
+            _say(
+                "", f"CUDA {driver.build.cuda} suits it, which is the [{driver.build.extra}] extra"
+            )
 
 
-def _report_engine(name: str, settings: Settings) -> bool:
+def _report_engine(name: str, settings: Settings, driver: Driver | None) -> bool:
     """Returns whether the engine can serve."""
     try:
         backend = select_backend(name, cache_dir())
@@ -56,8 +67,8 @@ def _report_engine(name: str, settings: Settings) -> bool:
     device = backend.device
     _say(name, f"{version(name)} on {device.name}, {show_bytes(device.free_bytes)} to use")
     if name == "jax" and device.kind == "cpu":
-        if shutil.which("nvidia-smi"):
-            _say("", "there is an NVIDIA driver: for the GPU, pip install '.[cuda]'")
+        if driver:
+            _say("", driver.why_unused() or _HIDDEN_GPU)
         if not os.environ.get("CXX") and not shutil.which("c++"):
             _say("", "install GCC or Clang, which makes the CPU several times faster")
     if not settings.model:

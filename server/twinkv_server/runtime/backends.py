@@ -17,6 +17,7 @@ from twinkv_common.model.sizing import Device, Limits
 from twinkv_common.model.spec import ModelSpec
 from twinkv_common.model.support import FULL_SUPPORT, Support
 
+from ..nvidia import Driver
 from .resident import peak_resident_bytes
 
 log = logging.getLogger("twinkv")
@@ -40,6 +41,7 @@ class Backend:
     support: Support = FULL_SUPPORT
     generic: GenericPath | None = None
     device_peak: Callable[[], int] | None = None
+    warning: str | None = None  # why a GPU is left idle, with the fix
     # Set if this process is a rank that another one leads. It takes a way to find the weights.
     follow: Callable[[Callable[[], list[Path]]], None] | None = None
 
@@ -122,10 +124,41 @@ def _jax(cache_dir: Path) -> Backend:
         log.warning(
             "every start will compile (%s): set TWINKV_CACHE_DIR to a writable folder", error
         )
+    device, warning = _open_checking_the_driver(find_device)
     return Backend(
         name="jax",
-        device=find_device(psutil.virtual_memory().available),
+        device=device,
         load=JaxEngine,
         support=SUPPORT,
         device_peak=peak_bytes,
+        warning=warning,
     )
+
+
+def _open_checking_the_driver(find_device: Callable[[int], Device]) -> tuple[Device, str | None]:
+    """JAX's device, and if that is the CPU beside an NVIDIA card, the reason."""
+    driver = None if _asks_for_the_cpu() else Driver.find()
+    if not driver:
+        return find_device(psutil.virtual_memory().available), None
+    reason = driver.why_unused()
+    jax_log = logging.getLogger("jax._src.xla_bridge")
+    jax_log.disabled = reason is not None  # it would report the same, with a traceback
+    try:
+        device = find_device(psutil.virtual_memory().available)
+    except (RuntimeError, AssertionError) as error:
+        if reason:
+            raise StartupError(reason) from error
+        raise
+    finally:
+        jax_log.disabled = False
+    if device.kind == "cpu":
+        return device, reason
+    refusal = driver.why_too_old(device.name)
+    if refusal:
+        raise StartupError(refusal)
+    return device, None
+
+
+def _asks_for_the_cpu() -> bool:
+    hides_the_cards = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return hides_the_cards or os.environ.get("JAX_PLATFORMS") == "cpu"

@@ -34,6 +34,8 @@ _GPU_MODEL = "Qwen/Qwen3.5-2B"
 
 def open_service(settings: Settings, backend: Backend, replica: int | None = None) -> Service:
     """Load the model and start the device thread. `replica` is its number in a cluster."""
+    if backend.warning:
+        log.warning("%s", backend.warning)
     files = find_model(settings, backend)
     choose_limits(settings, backend, files.spec)  # to refuse what it can before any long download
     model = Model.load(files, settings.chat_template)
