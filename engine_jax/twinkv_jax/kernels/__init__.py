@@ -20,8 +20,10 @@ from ..mesh import AXIS
 from ..weights.packed import Matrix, row_count, select, unpack
 from . import cpu
 from .cuda import cudnn, trials
+from .mlp import ActivationFunction, MlpMatrices
 from .xla import attention as xla_attention
 from .xla import delta as xla_delta
+from .xla import experts as xla_experts
 from .xla import matmul as xla_matmul
 
 log = logging.getLogger("twinkv")
@@ -127,9 +129,57 @@ class Kernels(NamedTuple):
         flat = x.reshape(-1, x.shape[-1])
         if self.native and cpu.can_multiply(weight):
             product = cpu.matmul(flat, weight)
+        elif self._multiplies_packed(weight):
+            from .cuda.packed_matmul import packed_matmul
+
+            product = packed_matmul(flat, weight, interpret=self.interpret)
         else:
             product = xla_matmul.matmul(flat, weight, weight_first=self.cpu)
         return jnp.reshape(product, (*x.shape[:-1], -1))
+
+    def mlp(self, x: Array, matrices: MlpMatrices, activation: ActivationFunction) -> Array:
+        """A gated MLP with no biases."""
+        gate, up, down = matrices
+        if not (self._multiplies_packed(gate, up) and self._multiplies_packed(down)):
+            return self.matmul(activation(self.matmul(x, gate)) * self.matmul(x, up), down)
+        from .cuda.packed_matmul import packed_mlp
+
+        flat = x.reshape(-1, x.shape[-1])
+        output = packed_mlp(flat, matrices, activation, interpret=self.interpret)
+        return jnp.reshape(output, x.shape)
+
+    def _multiplies_packed(self, *matrices: Matrix) -> bool:
+        if not self.uses("packed_matmul"):
+            return False
+        from .cuda import packed_matmul
+
+        return packed_matmul.serves(*matrices)
+
+    def experts(
+        self,
+        x: Array,
+        chosen: Array,
+        stacks: MlpMatrices,
+        activation: ActivationFunction,
+    ) -> Array:
+        """For `x [tokens, width]`, the output of each expert in `chosen [tokens, active]`."""
+        if self.uses("grouped_matmul"):
+            from .cuda import grouped_matmul
+
+            if grouped_matmul.serves(stacks):
+                outputs: Array = grouped_matmul.run_experts(
+                    x, chosen, stacks, activation, interpret=self.interpret
+                )
+                return outputs
+        plain = self._replace(hopper=frozenset())  # a kernel would take a copy of each expert
+        return xla_experts.run_experts(
+            x,
+            chosen,
+            stacks,
+            activation,
+            matmul=plain.matmul,
+            tiles_at_once=self.expert_tiles_at_once,
+        )
 
     def attention(
         self, queries: Array, pool: KvPool, table: Array, starts: Array, lengths: Array

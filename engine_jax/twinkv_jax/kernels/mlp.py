@@ -1,0 +1,35 @@
+"""The parts of a gated MLP, as the kernels take them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+from jax import Array
+
+from twinkv_common.model.layers import Activation
+
+from ..weights.packed import Matrix, Tensors
+
+ActivationFunction = Callable[[Array], Array]
+
+ACTIVATIONS: dict[Activation, ActivationFunction] = {
+    "silu": jax.nn.silu,
+    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+}
+
+
+class MlpMatrices(NamedTuple):
+    """Each is `[out, in]`, or for experts a stack of those."""
+
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+
+    @staticmethod
+    def named(weights: Tensors, name: str) -> "MlpMatrices":
+        return MlpMatrices(
+            gate=weights[f"{name}.gate_proj.weight"],
+            up=weights[f"{name}.up_proj.weight"],
+            down=weights[f"{name}.down_proj.weight"],
+        )
