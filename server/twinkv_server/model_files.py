@@ -3,7 +3,7 @@
 import codecs
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,8 +13,11 @@ from safetensors import SafetensorError, safe_open
 
 from twinkv_common.errors import StartupError
 from twinkv_common.model.families import read_config
+from twinkv_common.model.formats import FORMATS, Format
 from twinkv_common.model.quantization import plain_name
+from twinkv_common.model.quantization_config import modelopt_refusal
 from twinkv_common.model.spec import ModelSpec
+from twinkv_common.model.stored_weights import with_stored_packings
 
 from .hub import HubModel
 from .paths import expand_home
@@ -39,7 +42,7 @@ class ModelFiles:
     hub: HubModel | None = None  # None for a folder of the user's
 
     @staticmethod
-    def find(source: str) -> "ModelFiles":
+    def find(source: str, formats: Collection[Format] = FORMATS) -> "ModelFiles":
         """Get all but the weights, so that a model that cannot be served costs no long download."""
         folder = expand_home(source)
         hub = None
@@ -50,7 +53,8 @@ class ModelFiles:
             folder = hub.download(_SMALL_FILES)
         if not (folder / "config.json").is_file():
             raise StartupError(f"{source} has no config.json: give a model in Hugging Face format")
-        return ModelFiles(source, folder, read_config(read_json(folder / "config.json")), hub)
+        spec = read_config(read_json(folder / "config.json"), formats)
+        return ModelFiles(source, folder, spec, hub)
 
     @property
     def name(self) -> str:
@@ -75,25 +79,32 @@ class ModelFiles:
 
     def as_stored(self, weights: list[Path]) -> ModelSpec:
         """The spec, with what only the weight files can tell."""
-        stored = {plain_name(name) for path in weights for name in tensor_names(path)}
+        dtypes = {
+            plain_name(name): dtype
+            for path in weights
+            for name, dtype in _tensor_dtypes(path).items()
+        }
         spec = self.spec
         if spec.tied_by_files:
-            spec = replace(spec, tied="lm_head.weight" not in stored)
-        if not spec.quantization or not spec.quantization.stored:
-            return spec
-        # A config does not list the matrices that its conversion left unpacked.
-        exceptions = dict(spec.quantization.exceptions)
-        for name in spec.packings:
-            if f"{name.removesuffix('.weight')}.scales" not in stored:
-                exceptions[name] = None
-        quantization = replace(spec.quantization, exceptions=frozenset(exceptions.items()))
-        return replace(spec, quantization=quantization)
+            spec = replace(spec, tied=not any(name.startswith("lm_head.") for name in dtypes))
+        declared = spec.generic or (spec.quantization and spec.quantization.stored)
+        if not declared and any(name.endswith(".weight_scale") for name in dtypes):
+            # Older exports by ModelOpt say so only in a file of their own.
+            modelopt = self.settings("hf_quant_config.json").get("quantization")
+            if isinstance(modelopt, dict):
+                raise modelopt_refusal(modelopt)
+        return with_stored_packings(spec, dtypes)
 
 
 def tensor_names(path: Path) -> list[str]:
+    return list(_tensor_dtypes(path))
+
+
+def _tensor_dtypes(path: Path) -> dict[str, str]:
     try:
         with safe_open(path, framework="numpy") as file:
-            return list(file.keys())
+            names = file.keys()
+            return {name: file.get_slice(name).get_dtype() for name in names}
     except (SafetensorError, OSError) as error:
         raise StartupError(f"{path} is missing or damaged ({error}): get it again") from error
 

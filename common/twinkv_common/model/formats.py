@@ -11,7 +11,6 @@ class Format:
     """A way to store a matrix in few bits, in groups of weights that share a scale."""
 
     name: str  # for messages
-    scales: tuple[str, ...]  # how the name of a matrix's scales may end
     bits: tuple[int, ...]  # the widths of a weight that are read
     groups: tuple[int, ...]  # the sizes of a group that are read
     values_per_group: int  # the scales and biases that an engine holds
@@ -22,7 +21,6 @@ class Format:
 # MLX's own, where `weight = scale * integer + bias`, and the integers fill 32-bit words.
 AFFINE = Format(
     name="MLX affine",
-    scales=("scales",),
     bits=(4, 8),
     groups=(32, 64, 128),
     values_per_group=2,
@@ -32,7 +30,6 @@ AFFINE = Format(
 # `weight = scale * e4m3`. An engine holds a block's scale once for each row of the block.
 FP8 = Format(
     name="FP8",
-    scales=("weight_scale_inv", "weight_scale"),
     bits=(8,),
     groups=(FP8_BLOCK, WHOLE_ROW),
     values_per_group=1,
@@ -43,7 +40,6 @@ FP8 = Format(
 # them as affine, with a bias of `-scale * zero`, which is exact in float32 and not in 16 bits.
 AWQ = Format(
     name="AWQ",
-    scales=("scales",),
     bits=(4,),
     groups=(32, 64, 128, WHOLE_ROW),
     values_per_group=2,
@@ -51,6 +47,6 @@ AWQ = Format(
 )
 GPTQ = replace(AWQ, name="GPTQ", bits=(4, 8))
 GPTQ_V2 = replace(GPTQ, name="GPTQ v2")
-COMPRESSED_TENSORS = replace(GPTQ, name="compressed-tensors", scales=("weight_scale",))
+COMPRESSED_TENSORS = replace(GPTQ, name="compressed-tensors")
 
 FORMATS = (AFFINE, FP8, AWQ, GPTQ, GPTQ_V2, COMPRESSED_TENSORS)

@@ -1,17 +1,19 @@
 """Which of a model's matrices are packed, and how."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..errors import StartupError
-from .formats import AFFINE, WHOLE_ROW, Format
+from .formats import AFFINE, FP8, WHOLE_ROW, Format
 from .tensors import Weight
 
 _PREFIX = re.compile(r"^(model\.language_model\.|language_model\.(model\.)?|model\.)")
 _ADVICE = "use an MLX 4- or 8-bit conversion, or the bfloat16 original with --quantize 8 or 4"
 # The quantisers for GPUs leave these alone, whether or not a config says so.
 _SELDOM_PACKED = re.compile(r"embed_tokens|lm_head|.*\.(gate|shared_expert_gate|in_proj_[ab])")
+_SMALLEST_GROUP = 32
 
 
 def plain_name(stored: str) -> str:
@@ -26,6 +28,7 @@ class Packing:
     bits: int
     group: int = 64  # weights of a row that share a scale, or WHOLE_ROW
     format: Format = AFFINE
+    asymmetric: bool = False  # of compressed-tensors, which stores zero points only then
 
     @staticmethod
     def of(name: str, inputs: int, words: int, groups: int) -> "Packing":
@@ -36,8 +39,26 @@ class Packing:
             raise StartupError(f"{name} is not a 4- or 8-bit matrix of {inputs} inputs: {_ADVICE}")
         return Packing(bits, group)
 
+    @property
+    def name(self) -> str:
+        """For the log and the disk cache's key, so a change to it orphans saved states."""
+        if self.format == AFFINE:
+            return f"{self.bits}-bit"
+        if self.format == FP8:
+            return FP8.name
+        return f"{self.bits}-bit {self.format.name}"
+
     def group_size(self, inputs: int) -> int:
-        return inputs if self.group == WHOLE_ROW else self.group
+        """The size of a group as an engine holds it, in rows of this length.
+
+        A row of a GPU format, or a rank's part of one, may end inside a stored group. It is then
+        held in smaller groups, which repeat the stored scales.
+        """
+        if self.group == WHOLE_ROW:
+            return inputs
+        if self.format == AFFINE:
+            return self.group
+        return max(math.gcd(inputs, self.group), _SMALLEST_GROUP)
 
     def fits(self, inputs: int) -> bool:
         """As in mlx-lm, a row must hold whole groups. It must also fill whole words."""
@@ -63,11 +84,11 @@ class Quantization:
         skipped = [re.compile(pattern) for pattern in self.skipped]
         packings = {}
         for name, weight in weights.items():
-            if not weight.packable:
-                continue
-            if name in exceptions:
+            if name in exceptions and weight.role == "matrix":
                 packing = exceptions[name]
-            elif self.usual.format != AFFINE and _is_skipped(name, skipped):
+            elif not weight.packable or (
+                self.usual.format != AFFINE and _is_skipped(name, skipped)
+            ):
                 packing = None
             else:
                 packing = self.usual
@@ -80,5 +101,6 @@ def _is_skipped(name: str, patterns: list[re.Pattern[str]]) -> bool:
     module = name.removesuffix(".weight")
     if _SELDOM_PACKED.fullmatch(module):
         return True
-    published = "model." + module.replace(".switch_mlp.", ".experts.0.")
-    return any(pattern.search(published) for pattern in patterns)
+    module = module.replace(".switch_mlp.", ".experts.0.")
+    published = (f"model.{module}", f"model.language_model.{module}")
+    return any(pattern.search(each) for pattern in patterns for each in published)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ..errors import StartupError
@@ -13,7 +14,7 @@ Settings = Mapping[str, Any]
 
 _ADVICE = (
     "use an MLX 4- or 8-bit conversion, or the bfloat16 original with --quantize 8 or 4;"
-    " the JAX engine also loads FP8, AWQ and GPTQ"
+    " the JAX engine also loads FP8, AWQ, GPTQ and compressed-tensors"
 )
 
 
@@ -32,12 +33,16 @@ def read_quantization(config: Settings) -> Quantization | None:
     if not isinstance(settings, Mapping):
         raise ValueError(f"quantization is {settings!r}")
     method = str(settings.get("quant_method") or "").lower()
+    if method == "modelopt" or (not method and "quant_algo" in settings):
+        raise modelopt_refusal(settings)
     if not method:
         return _read_mlx(settings)
-    if method == "modelopt":
-        raise FormatError(f"{_modelopt_name(settings)} quantisation by ModelOpt")
     if method not in _READERS:
         raise FormatError(f"{method.upper()} quantisation")
+    # These are GPTQModel's. Each needs more in the forward pass than the packed matrices.
+    for option in ("rotation", "adapter"):
+        if settings.get(option):
+            raise FormatError(f"{method.upper()} quantisation with the option {option!r}")
     return Quantization(_READERS[method](settings), stored=True, skipped=_skipped(settings))
 
 
@@ -63,6 +68,8 @@ def _read_fp8(settings: Settings) -> Packing:
     kind = settings.get("fmt", "e4m3")
     if kind != "e4m3":
         raise FormatError(f"FP8 quantisation in {kind}")
+    if "weight_scale_semantics" in settings:  # its `weight_scale_inv` divides the values
+        raise FormatError("FP8 quantisation by GPTQModel")
     return _fp8_packing(settings.get("weight_block_size"))
 
 
@@ -89,6 +96,8 @@ def _read_gptq(settings: Settings) -> Packing:
         layout = "marlin"
     if layout not in ("gptq", "gptq_v2"):
         raise FormatError(f"GPTQ quantisation in the {layout} layout")
+    if settings.get("pack_dtype", "int32") != "int32":
+        raise FormatError(f"GPTQ quantisation in words of {settings['pack_dtype']}")
     group = settings.get("group_size", 128)
     # Act-order scatters a group's inputs over the row, unless the groups were fixed beforehand.
     if settings.get("desc_act") and not settings.get("static_groups") and group != WHOLE_ROW:
@@ -107,6 +116,8 @@ def _read_gptq(settings: Settings) -> Packing:
 def _read_compressed_tensors(settings: Settings) -> Packing:
     if settings.get("transform_config"):
         raise FormatError("compressed-tensors quantisation with transforms")
+    if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        raise FormatError("compressed-tensors with sparse storage")
     packings = {
         _read_scheme(scheme["weights"], scheme.get("format") or settings.get("format"))
         for scheme in (settings.get("config_groups") or {}).values()
@@ -125,16 +136,21 @@ def _read_scheme(weights: Settings, layout: str | None) -> Packing:
     if weights.get("type") == "float":
         if bits == 4:
             raise FormatError(f"{'NVFP4' if group == 16 else 'MXFP4'} quantisation")
+        if group == 32:
+            raise FormatError("MXFP8 quantisation")
         if layout in ("float-quantized", "naive-quantized") and group == WHOLE_ROW:
             return _fp8_packing(weights.get("block_structure"))
         raise FormatError(f"FP8 quantisation as {layout} with {weights.get('strategy')} scales")
+    if weights.get("type", "int") != "int":
+        raise FormatError(f"compressed-tensors quantisation to a {weights['type']}")
     if layout != "pack-quantized":
         raise FormatError(f"INT{bits} quantisation as {layout}")
     if weights.get("strategy") not in (None, "group", "channel"):
         raise FormatError(f"INT{bits} quantisation with {weights['strategy']} scales")
     if weights.get("actorder") in (True, "group", "dynamic"):
         raise FormatError("compressed-tensors quantisation with act-order (actorder: group)")
-    return _packing(formats.COMPRESSED_TENSORS, bits, group)
+    packing = _packing(formats.COMPRESSED_TENSORS, bits, group)
+    return replace(packing, asymmetric=not weights.get("symmetric", True))
 
 
 _READERS: dict[str, Callable[[Settings], Packing]] = {  # by `quant_method`
@@ -145,13 +161,14 @@ _READERS: dict[str, Callable[[Settings], Packing]] = {  # by `quant_method`
 }
 
 
-def _modelopt_name(settings: Settings) -> str:
+def modelopt_refusal(settings: Settings) -> FormatError:
     """A mix of precisions is named by its NVFP4, if it has any."""
+    name = settings.get("quant_algo", "this")
     for scheme in (settings.get("config_groups") or {}).values():
         weights = scheme.get("weights") or {}
         if weights.get("type") == "float" and weights.get("group_size") == 16:
-            return "NVFP4"
-    return str(settings.get("quant_algo", "this"))
+            name = "NVFP4"
+    return FormatError(f"{name} quantisation by ModelOpt")
 
 
 def _packing(found: Format, bits: Any, group: Any) -> Packing:

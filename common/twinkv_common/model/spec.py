@@ -71,7 +71,10 @@ class ModelSpec:
     @property
     def formats(self) -> set[Format]:
         """The formats that an engine must read to run this model."""
-        return {packing.format for packing in self.packings.values()}
+        formats = {packing.format for packing in self.packings.values()}
+        if self.quantization and self.quantization.stored:
+            formats.add(self.quantization.usual.format)
+        return formats
 
     @cached_property
     def weights(self) -> Mapping[str, Weight]:
@@ -163,6 +166,13 @@ class ModelSpec:
         if self.generic and self.generic.bits:
             return self.generic.bits
         return None
+
+    @property
+    def packing_name(self) -> str | None:
+        """Such as "4-bit" or "FP8", or None if the model is not quantised."""
+        if self.quantization:
+            return self.quantization.usual.name
+        return Packing(self.bits).name if self.bits else None
 
     def quantized(self, bits: int | None) -> "ModelSpec":
         """The model as `--quantize` would have it."""

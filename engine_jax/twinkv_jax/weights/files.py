@@ -4,6 +4,7 @@ The library's `safe_open` would copy each tensor once more, and leave its mapped
 """
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,13 +13,18 @@ import numpy as np
 
 from twinkv_common.errors import StartupError
 from twinkv_common.model.quantization import plain_name
-from twinkv_common.model.stored_weights import stacked_experts
+from twinkv_common.model.stored_weights import find_holder, is_stored_plain, stacked_experts
 
 _DTYPES = {
     "BF16": "bfloat16",
     "F16": "float16",
     "F32": "float32",
     "F64": "float64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
+    "I8": "int8",
+    "I32": "int32",
+    "I64": "int64",
     "U32": "uint32",
 }
 _ALIGNMENT = 64  # at which XLA takes a host array with no copy
@@ -40,22 +46,40 @@ class WeightFiles:
         self._entries: dict[str, _Entry] = {}
         for path in files:
             self._entries.update(_read_header(path))
+        self._dtypes = {name: entry.dtype for name, entry in self._entries.items()}
         self._half_used: dict[str, np.ndarray] = {}
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries
+
+    def holder(self, name: str) -> str | None:
+        """The tensor that holds this one, which for a stack of experts has another name."""
+        return find_holder(name, self)
+
+    def is_plain(self, name: str) -> bool:
+        """Whether the files hold this weight, and hold it unpacked."""
+        return is_stored_plain(name, self._dtypes)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._entry(name).shape
 
     def stored_name(self, name: str) -> str:
         """The name as the files have it, for messages."""
-        return self._entries[name].stored_name if name in self else name
+        holder = self.holder(name)
+        return self._entries[holder].stored_name if holder else name
+
+    def check_shape(self, name: str, tensor: np.ndarray, shape: tuple[int, ...]) -> None:
+        if tensor.shape != shape:
+            raise StartupError(
+                f"{self.stored_name(name)} has shape {tensor.shape},"
+                f" but config.json implies {shape}: get the model again"
+            )
 
     def read(self, name: str) -> np.ndarray:
         """A tensor that the files hold, or a stack of experts that they hold in another form."""
         if name not in self:
-            stacked: np.ndarray | None = stacked_experts(name, self, self._read_experts, np.stack)
+            stack = partial(self._stack, name)
+            stacked: np.ndarray | None = stacked_experts(name, self, self._read_experts, stack)
             if stacked is not None:
                 return stacked
         return _read_tensor(self._entry(name))
@@ -68,6 +92,14 @@ class WeightFiles:
         if name.endswith(".gate_up_proj"):
             self._half_used[name] = tensor
         return tensor
+
+    def _stack(self, name: str, experts: list[np.ndarray]) -> np.ndarray:
+        if len({(expert.shape, expert.dtype) for expert in experts}) > 1:
+            raise StartupError(
+                f"the other experts differ from {self.stored_name(name)} in shape or type:"
+                " use a conversion that packs them all alike"
+            )
+        return np.stack(experts)
 
     def _entry(self, name: str) -> _Entry:
         if name not in self:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from twinkv_common.errors import StartupError
+from twinkv_common.model.formats import AFFINE
 from twinkv_common.model.quantization import Packing
 from twinkv_common.model.sharding import Sharding
 from twinkv_common.model.spec import ModelSpec
@@ -18,7 +19,10 @@ from twinkv_common.model.tensors import Weight
 
 from ..mesh import Mesh
 from .files import WeightFiles
+from .gpu_formats import read_packed
 from .packed import Matrix, Packed, Tensors, pack
+
+_PACKED_PARTS = ("weight", "qweight", "weight_packed")  # each format's name for a matrix's levels
 
 
 class Ends(NamedTuple):
@@ -65,6 +69,13 @@ def load_weights(files: list[Path], sharding: Sharding, mesh: Mesh, dtype: str) 
     return Weights.arrange(sharding.spec, tensors)
 
 
+def _gpu_packing(spec: ModelSpec) -> Packing | None:
+    """How the files pack their matrices, if that is one of the formats made for GPUs."""
+    if spec.quantization and spec.quantization.usual.format != AFFINE:
+        return spec.quantization.usual
+    return None
+
+
 class _Loader:
     def __init__(self, files: WeightFiles, sharding: Sharding, mesh: Mesh, dtype: str) -> None:
         self._files = files
@@ -73,13 +84,18 @@ class _Loader:
         self._dtype = jnp.dtype(dtype)
         self._converted = is_mlx_conversion(sharding.spec, files.shape)
         self._to_pack = sharding.spec.packed_at_load()
+        self._gpu_packing = _gpu_packing(sharding.spec)
 
     def load(self, name: str, weight: Weight) -> Any:
         module = name.removesuffix(".weight")
-        if f"{module}.scales" in self._files:
-            loaded = self._load_packed(module, weight)
-        else:
+        if weight.role != "matrix" or self._files.is_plain(name):
             loaded = self._place(name, self._read_plain(name, weight), self._to_pack.get(name))
+        elif self._gpu_packing:
+            loaded = self._load_gpu_format(name, weight, self._gpu_packing)
+        elif name in self._files and f"{module}.scales" in self._files:
+            loaded = self._load_affine(module, weight)
+        else:
+            raise self._unreadable(name)
         # Waiting frees this tensor's temporary copies before the next is read.
         return jax.block_until_ready(loaded)  # type: ignore[no-untyped-call]
 
@@ -87,21 +103,40 @@ class _Loader:
         tensor = self._files.read(name)
         if weight.role == "convolution" and tensor.shape[-1] == 1:  # as MLX stores it
             tensor = tensor.swapaxes(1, 2)
-        self._check_shape(name, tensor, weight.shape)
+        self._files.check_shape(name, tensor, weight.shape)
         # All but the matrices are small, and norms and decay rates need the precision.
         tensor = tensor.astype(self._dtype if weight.role == "matrix" else np.float32, copy=False)
         if weight.needs_unit_offset(self._converted):
             tensor = tensor + 1
         return tensor
 
-    def _load_packed(self, module: str, weight: Weight) -> Packed:
+    def _load_gpu_format(self, name: str, weight: Weight, packing: Packing) -> Any:
+        inputs = self._sharding.local.weights[name].shape[-1]
+        if not packing.fits(inputs):
+            raise StartupError(
+                f"{name} in {packing.name} cannot be held in rows of {inputs} weights:"
+                " use the bfloat16 original"
+            )
+        whole = read_packed(
+            self._files,
+            name.removesuffix(".weight"),
+            weight.shape,
+            packing,
+            group=packing.group_size(inputs),
+            dtype=self._dtype.name,
+        )
+        if self._mesh.tp_size == 1:  # what was repacked on the device stays there
+            return jax.device_put(whole)
+        return jax.tree.map(lambda part: self._place(name, np.asarray(part)), whole)
+
+    def _load_affine(self, module: str, weight: Weight) -> Packed:
         name = f"{module}.weight"
         *outputs, inputs = weight.shape
         words = self._files.read(name)
         scales = self._files.read(f"{module}.scales")
         packing = Packing.of(module, inputs, words=words.shape[-1], groups=scales.shape[-1])
         biases = self._files.read(f"{module}.biases")
-        self._check_shape(f"{module}.biases", biases, (*outputs, scales.shape[-1]))
+        self._files.check_shape(f"{module}.biases", biases, (*outputs, scales.shape[-1]))
         if list(words.shape[:-1]) != outputs or scales.shape != biases.shape:
             raise StartupError(f"{module} has parts of different sizes: get the model again")
         return Packed(
@@ -121,9 +156,11 @@ class _Loader:
             return self._mesh.place(part_for, partial(pack, packing=packing))
         return self._mesh.place(part_for)
 
-    def _check_shape(self, name: str, tensor: np.ndarray, shape: tuple[int, ...]) -> None:
-        if tensor.shape != shape:
-            raise StartupError(
-                f"{self._files.stored_name(name)} has shape {tensor.shape},"
-                f" but config.json implies {shape}: get the model again"
+    def _unreadable(self, name: str) -> StartupError:
+        module = name.removesuffix(".weight")
+        if any(self._files.holder(f"{module}.{part}") for part in _PACKED_PARTS):
+            return StartupError(
+                f"{name} is packed in a way that config.json does not declare:"
+                " restore its quantization_config, or use the bfloat16 original"
             )
+        return StartupError(f"the weights lack {name}: get the model again")

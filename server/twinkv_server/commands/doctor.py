@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 
 from twinkv_common.errors import StartupError
+from twinkv_common.model.formats import FORMATS
 from twinkv_common.model.sizing import show_bytes
 
 from ..disk import quota
@@ -66,6 +67,8 @@ def _report_engine(name: str, settings: Settings, driver: Driver | None) -> bool
         return False
     device = backend.device
     _say(name, f"{version(name)} on {device.name}, {show_bytes(device.free_bytes)} to use")
+    formats = [row.name for row in FORMATS if row in backend.support.formats]
+    _say("", f"quantised formats: {', '.join(formats)}")
     if name == "jax" and device.kind == "cpu":
         if driver:
             _say("", driver.why_unused() or _HIDDEN_GPU)

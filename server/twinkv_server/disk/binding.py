@@ -18,8 +18,8 @@ _SHA256_DIGITS = 64
 def precision(spec: ModelSpec, limits: Limits, device: str) -> str:
     """How states are computed. The text is hashed, so any change to it orphans saved states."""
     parts: list[str] = [limits.dtype]
-    if spec.bits:
-        parts.append(f"{spec.bits}-bit")
+    if spec.packing_name:
+        parts.append(spec.packing_name)
     if spec.mtp:
         parts.append("mtp")
     if limits.deterministic:

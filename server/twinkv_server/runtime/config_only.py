@@ -1,11 +1,13 @@
 """A model that is served with random weights, and so needs no file but its `config.json`."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from twinkv_common.model.families import read_config
+from twinkv_common.model.formats import FORMATS, Format
 from twinkv_common.model.spec import ModelSpec
 
 from ..model_files import ModelFiles, read_json
@@ -14,15 +16,17 @@ from ..paths import expand_home
 _CONFIG = "config.json"
 
 
-def find_files(source: str, random_weights: bool) -> ModelFiles:
+def find_files(
+    source: str, random_weights: bool, formats: Collection[Format] = FORMATS
+) -> ModelFiles:
     """With random weights, `source` may also be the config itself."""
     if not random_weights:
-        return ModelFiles.find(source)
+        return ModelFiles.find(source, formats)
     path = expand_home(source)
     if not os.path.isfile(path):
-        found = ModelFiles.find(source)
+        found = ModelFiles.find(source, formats)
         return _ConfigFolder(source, found.folder, _with_random_weights(found.spec), found.hub)
-    spec = _with_random_weights(read_config(read_json(path)))
+    spec = _with_random_weights(read_config(read_json(path), formats))
     if path.name == _CONFIG:
         return _ConfigFolder(source, path.parent, spec)
     return _LoneConfig(source, path, spec)

@@ -9,6 +9,7 @@ from twinkv_common.engine import Engine
 from twinkv_common.errors import StartupError
 from twinkv_common.history.planner import Planner
 from twinkv_common.model.default_lanes import default_lanes
+from twinkv_common.model.formats import FORMATS
 from twinkv_common.model.sizing import Limits, show_bytes, size_for, speculates
 from twinkv_common.model.spec import ModelSpec
 from twinkv_common.model.support import Feature
@@ -54,7 +55,7 @@ def open_service(settings: Settings, backend: Backend, replica: int | None = Non
 def find_model(settings: Settings, backend: Backend) -> ModelFiles:
     """The model's small files, unless this backend cannot run it over these ranks."""
     default = SMALL_MODEL if backend.device.kind == "cpu" else _GPU_MODEL
-    files = find_files(settings.model or default, settings.random_weights)
+    files = find_files(settings.model or default, settings.random_weights, backend.support.formats)
     spec = files.spec
     if spec.random_weights and Feature.RANDOM_WEIGHTS not in backend.support.features:
         raise StartupError(
@@ -144,10 +145,16 @@ def _holds_mtp_head(path: Path) -> bool:
 def _check_layers_and_formats(backend: Backend, spec: ModelSpec) -> None:
     support = backend.support_for(spec)
     lacking = [str(kind) for kind in spec.kinds - support.kinds]
-    lacking += [f"{row.name} quantisation" for row in spec.formats - support.formats]
     if lacking:
         raise StartupError(
             f"{min(lacking)} is not supported by the {backend.name} engine: use another --backend"
+        )
+    unread = [row.name for row in spec.formats - support.formats]
+    if unread:
+        readable = [f"in {row.name}" for row in FORMATS if row in support.formats]
+        raise StartupError(
+            f"{min(unread)} quantisation is not supported by the {backend.name} engine: use another"
+            f" --backend, or this model {' or '.join([*readable, 'in bfloat16'])}"
         )
 
 
@@ -218,8 +225,8 @@ def _log_setup(
     settings: Settings, backend: Backend, model: Model, limits: Limits, planner: Planner
 ) -> None:
     types: str = limits.dtype
-    if model.spec.bits:
-        types += f", {model.spec.bits}-bit"
+    if model.spec.packing_name:
+        types += f", {model.spec.packing_name}"
     log.info(
         "backend %s on %s, serving %s in %s", backend.name, backend.device.name, model.name, types
     )

@@ -8,6 +8,7 @@ from tests.support.configs import CONFIG_GEMMA3_27B
 from tests.support.models import FIXTURES
 from twinkv_common.errors import StartupError
 from twinkv_common.model.families import read_config
+from twinkv_common.model.formats import AFFINE
 from twinkv_common.model.sizing import Device, size_for
 
 GIB = 2**30
@@ -58,7 +59,7 @@ def test_the_older_keys_give_the_model_that_transformers_5_describes():
     ],
 )
 def test_what_the_layers_cannot_express_is_left_to_mlx_lm_by_name(change, named):
-    assert named in read_config(TINY | change).generic.refusal
+    assert named in read_config(TINY | change, [AFFINE]).generic.refusal
 
 
 def test_a_slide_is_refused_for_the_windows():

@@ -149,6 +149,7 @@ def test_doctor_says_whether_a_model_fits(flags, code, said, capsys, monkeypatch
         main(["doctor", str(HYBRID), *flags])
     out = capsys.readouterr().out
     assert stop.value.code == code and out.count(said) == 2 and "\nmlx " in out
+    assert "formats: MLX affine, FP8, AWQ, " in out and "formats: MLX affine\n" in out
 
 
 def test_doctor_says_what_to_install():

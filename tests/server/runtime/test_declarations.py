@@ -6,13 +6,16 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.gpu_formats import LAYOUTS, MODELS, checkpoint, save_model
 from tests.support.models import FIXTURES, HYBRID, ROOT
 from twinkv_common.errors import StartupError
 from twinkv_common.model.families import FAMILIES
+from twinkv_common.model.formats import FORMATS
 from twinkv_common.model.sizing import Device
 from twinkv_common.model.support import FULL_SUPPORT, Feature, Kind
 from twinkv_jax import support as jax_support
 from twinkv_mlx import support as mlx_support
+from twinkv_server.disk.binding import precision
 from twinkv_server.runtime.backends import Backend, GenericPath
 from twinkv_server.runtime.startup import choose_limits, find_model
 from twinkv_server.settings import Settings
@@ -81,6 +84,71 @@ def test_the_table_of_models_says_what_start_up_does(name, cells, tmp_path):
             accepts(backend, tmp_path, tensor_parallel=2),
             Feature.BATCHING in support.features,
         } == {the_rest == "yes"}
+
+
+def test_the_table_of_formats_says_what_the_engines_declare():
+    page = (ROOT / "docs" / "serving.md").read_text()
+    documented = {}
+    for row in page[page.index("| Format | Engines |") :].split("\n\n")[0].splitlines()[2:]:
+        names, engines, _ = (cell.strip() for cell in row.strip("|").split("|"))
+        documented |= dict.fromkeys(names.split(", "), {"both": [JAX, MLX], "JAX": [JAX]}[engines])
+    assert documented == {
+        row.name: [backend for backend in (JAX, MLX) if row in backend.support.formats]
+        for row in FORMATS
+    }
+
+
+def config_in(layout, folder, config=MODELS["dense"]):
+    return save_model(folder, config | {"quantization_config": LAYOUTS[layout].settings}, {})
+
+
+@pytest.mark.parametrize(
+    ("layout", "name"),
+    [
+        ("fp8-block", "FP8"),
+        ("awq", "AWQ"),
+        ("gptq", "GPTQ"),
+        ("gptq-v2", "GPTQ v2"),
+        ("compressed-int4", "compressed-tensors"),
+    ],
+)
+def test_mlx_refuses_a_format_for_gpus_with_the_fix(layout, name, tmp_path):
+    assert accepts(JAX, config_in(layout, tmp_path))
+    fix = "use another --backend, or this model in MLX affine or in bfloat16"
+    with pytest.raises(StartupError, match=f"^{name} quantisation .* MLX engine: {fix}$"):
+        limits_for(MLX, tmp_path)
+
+
+def test_gemma_in_a_format_for_gpus_takes_the_generic_path_only_on_mlx(tmp_path):
+    config = json.loads((FIXTURES / "golden" / "gemma3" / "config.json").read_text())
+    settings = Settings(model=str(config_in("awq", tmp_path, config)))
+    assert not find_model(settings, JAX).spec.generic
+    assert find_model(settings, MLX).spec.generic
+
+
+def test_nvfp4_is_refused_by_name_when_only_modelopts_own_file_states_it(tmp_path):
+    save_model(tmp_path, MODELS["dense"], checkpoint(MODELS["dense"], "fp8-tensor").stored)
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    files = find_model(Settings(model=str(tmp_path)), JAX)
+    with pytest.raises(StartupError, match="NVFP4 quantisation by ModelOpt is not supported"):
+        files.as_stored(files.weights())
+
+
+@pytest.mark.parametrize(
+    ("layout", "bits", "key"),
+    [
+        (None, None, "bfloat16"),
+        (None, 8, "bfloat16, 8-bit"),
+        (None, 4, "bfloat16, 4-bit"),
+        ("fp8-block", None, "bfloat16, FP8"),
+        ("awq", None, "bfloat16, 4-bit AWQ"),
+    ],
+)
+def test_the_disk_caches_key_names_the_format(layout, bits, key, tmp_path):
+    """Released versions wrote the first three."""
+    folder = config_in(layout, tmp_path) if layout else HYBRID
+    spec = find_model(Settings(model=str(folder), quantize=bits), JAX).spec
+    assert precision(spec, limits_for(JAX, folder, quantize=bits), "any device") == key
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,10 @@
 """From a `config.json` to a `ModelSpec`. Each family is one file, and one row here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from ...errors import ArchitectureError, StartupError
-from ..formats import AFFINE
+from ..formats import FORMATS, Format
 from ..layers import Norm
 from ..quantization_config import FormatError, read_quantization
 from ..spec import Generic, ModelSpec
@@ -17,7 +17,7 @@ class Family:
     """`read` raises `ArchitectureError` for an option that the layers cannot express."""
 
     read: Callable[[Config], ModelSpec]
-    # Whether weights in any format but MLX affine go to mlx-lm.
+    # Whether weights in a format that the engine lacks go to mlx-lm.
     other_formats_are_generic: bool = False
 
 
@@ -48,12 +48,15 @@ _CONTEXT_KEYS = (
 _ASSUMED_CONTEXT = 2**17  # a state-space model states no limit
 
 
-def read_config(config: Config) -> ModelSpec:
-    """A model that no family reads is generic, and its spec says why."""
+def read_config(config: Config, formats: Collection[Format] = FORMATS) -> ModelSpec:
+    """A model that no family reads is generic, and its spec says why.
+
+    `formats` are those that the engine reads.
+    """
     try:
         text_config = {**config, **config.get("text_config", {})}
         try:
-            return _read_family(config.get("model_type"), text_config)
+            return _read_family(config.get("model_type"), text_config, formats)
         except ArchitectureError as error:
             return _generic(text_config, refusal=str(error))
     except KeyError as error:
@@ -62,7 +65,7 @@ def read_config(config: Config) -> ModelSpec:
         raise StartupError(f"config.json has a bad value ({error}): correct it") from error
 
 
-def _read_family(model_type: object, config: Config) -> ModelSpec:
+def _read_family(model_type: object, config: Config, formats: Collection[Format]) -> ModelSpec:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ArchitectureError(f"the architecture {model_type!r} is not supported")
     family = FAMILIES[model_type]
@@ -72,8 +75,10 @@ def _read_family(model_type: object, config: Config) -> ModelSpec:
         if family.other_formats_are_generic:
             raise ArchitectureError(error.refusal) from error
         raise
-    if family.other_formats_are_generic and quantization and quantization.usual.format != AFFINE:
-        raise ArchitectureError(f"{quantization.usual.format.name} quantisation is not supported")
+    if family.other_formats_are_generic and quantization:
+        stored = quantization.usual.format
+        if stored not in formats:
+            raise ArchitectureError(f"{stored.name} quantisation is not supported")
     return replace(family.read(config), quantization=quantization)
 
 
