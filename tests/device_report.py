@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from tests.support.device_configs import FORMATS
 from tests.support.models import HYBRID
 from tests.support.serving import COMMAND
 
@@ -24,7 +25,14 @@ print(backend.name, backend.device.kind)
 @click.argument("model", required=False)
 @click.option("--allow-cpu", is_flag=True, help="run even with no GPU")
 @click.option("--only", default="prefill-512,prefill-2k,decode,decode-4k,streams-4,agent")
-def main(model, allow_cpu, only):
+@click.option(
+    "--format",
+    "formats",
+    type=click.Choice(list(FORMATS), case_sensitive=False),
+    multiple=True,
+    help="of the random weights; repeatable (default: all)",
+)
+def main(model, allow_cpu, only, formats):
     """Check the engine on this machine's GPU. MODEL is for the benchmark (default: SmolLM2)."""
     backend, kind = subprocess.check_output(
         [sys.executable, "-c", PRINT_BACKEND], text=True
@@ -43,6 +51,9 @@ def main(model, allow_cpu, only):
             "Probe": [*COMMAND, "probe", HYBRID, "--speculate", "mtp", "--dtype", "float32"],
             "Benchmark": [*COMMAND, "bench", *bench],
         }
+        if backend == "jax":
+            steps["Kernels"] = [sys.executable, "-m", "tests.device_kernels", *formats]
+            steps["Speed"] = [sys.executable, "-m", "tests.device_speed", *formats]
         passed = [run_step(name, arguments) for name, arguments in steps.items()]
     sys.exit(0 if all(passed) else 1)
 
