@@ -16,12 +16,13 @@ from twinkv_common.model.families import read_config
 from twinkv_common.model.formats import FP8, FP8_BLOCK
 from twinkv_common.model.quantization import Packing, Quantization
 from twinkv_common.model.spec import ModelSpec
+from twinkv_jax.dry_run import Call
+from twinkv_jax.workspace import Memory, step_bytes
 
 from . import hlo
 from .counting import Cost, Counter
-from .recording import Call
 from .steps import STEPS, AbstractEngine, Step
-from .target import BYTES_PER_SECOND, compile_for_h100
+from .target import BYTES_PER_SECOND, compile_call
 
 _MODELS = {"27B": CONFIG_27B, "35B-A3B": CONFIG_35B}
 _FORMATS = {
@@ -44,7 +45,7 @@ _COLUMNS = "{:34} {:>8} {:>6} {:>8} {:>8} {:>8} {:>10} {:>16} {:>11}"
 class Compiled(NamedTuple):
     text: str
     module: hlo.Module
-    temporary_bytes: int
+    memory: Memory
 
 
 class Outcome(NamedTuple):
@@ -56,8 +57,7 @@ class Outcome(NamedTuple):
 class Compiler:
     """Compiles each program of one engine once."""
 
-    def __init__(self, engine: AbstractEngine) -> None:
-        self._engine = engine
+    def __init__(self) -> None:
         self._compiled: dict[Hashable, Compiled] = {}
 
     def programs(self, calls: list[Call]) -> Iterator[tuple[Compiled, int]]:
@@ -65,21 +65,10 @@ class Compiler:
         by_signature = {call.signature: call for call in calls}
         for signature, times in Tally(call.signature for call in calls).items():
             if signature not in self._compiled:
-                self._compiled[signature] = _compile(by_signature[signature])
+                compiled = compile_call(by_signature[signature])
+                text = compiled.as_text()
+                self._compiled[signature] = Compiled(text, hlo.parse(text), Memory.of(compiled))
             yield self._compiled[signature], times
-
-    def counter(self, compiled: Compiled, step: Step) -> Counter:
-        # The only loop of unknown length is plain XLA's attention, over blocks of the context.
-        turns = math.ceil((step.context + self._engine.tokens(step)) / self._engine.kernels.block)
-        return Counter(compiled.module, self._engine.load(step), open_turns=turns)
-
-
-def _compile(call: Call) -> Compiled:
-    compiled = compile_for_h100(call.program.jitted, *call.arrays, **call.static)
-    memory = compiled.memory_analysis()
-    outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    text = compiled.as_text()
-    return Compiled(text, hlo.parse(text), memory.temp_size_in_bytes + outputs)
 
 
 def _spec(model: str, weights: str, layers: int | None) -> ModelSpec:
@@ -99,7 +88,7 @@ def _print_row(name: str, engine: AbstractEngine, step: Step, outcome: Outcome) 
         f"{cost.nbytes / 1e9:.1f}",
         f"{cost.derived_bytes / 1e9:.1f}",
         f"{cost.nbytes / engine.least_bytes(step):.2f}",
-        f"{outcome.temporary_bytes >> 20} of {engine.spare_bytes >> 20}",
+        f"{outcome.temporary_bytes >> 20} of {engine.workspace_bytes >> 20}",
         f"{1000 * seconds:.1f}",
     )
     print(row, flush=True)
@@ -115,7 +104,7 @@ def _misses(model: str, engine: AbstractEngine, step: Step, outcome: Outcome) ->
             yield f"{ratio:.2f} times the least bytes"
     if model == "27B" and cost.kernels > _MOST_KERNELS_IN_27B.get(step.kind, math.inf):
         yield f"{cost.kernels} kernels"
-    if outcome.temporary_bytes > engine.spare_bytes:
+    if outcome.temporary_bytes > engine.workspace_bytes:
         yield f"{outcome.temporary_bytes >> 20} MiB of temporaries"
 
 
@@ -192,24 +181,30 @@ def main(
     for model in models:
         for weights in formats:
             engine = AbstractEngine(_spec(model, weights, layers), hopper=not fallback)
-            compiler = Compiler(engine)
+            compiler = Compiler()
+            limits = engine.default_limits
+            print(
+                f"{model} {weights} starts with {limits.lanes} lanes, a context of {limits.ctx}"
+                f" tokens and a cache of {limits.cache_tokens}"
+            )
             for step in steps:
                 name = f"{model} {weights} {step.kind} {step.rows} x {step.context // 1000}k"
                 recorded = engine.record(step)
+                load = engine.load(step)
                 programs = list(compiler.programs(recorded.calls))
-                costs = [compiler.counter(each, step).total() * times for each, times in programs]
+                costs = [Counter(each.module, load).total() * times for each, times in programs]
                 outcome = Outcome(
                     programs=len(recorded.calls),
                     cost=sum(costs, Cost(host_waits=recorded.host_waits)),
-                    temporary_bytes=max(each.temporary_bytes for each, _ in programs),
+                    temporary_bytes=step_bytes(
+                        [each.memory for each, times in programs for _ in range(times)]
+                    ),
                 )
                 _print_row(name, engine, step, outcome)
                 missed += [f"{name}: {miss}" for miss in _misses(model, engine, step, outcome)]
                 if largest:
                     for each, times in programs:
-                        _print_largest(
-                            compiler.counter(each, step), times, engine.least_bytes(step)
-                        )
+                        _print_largest(Counter(each.module, load), times, engine.least_bytes(step))
                 if dump:
                     path = dump / f"{model}-{weights}-{step.kind}-{step.rows}.hlo"
                     path.write_text("\n".join(each.text for each, _ in programs))

@@ -44,12 +44,9 @@ class Cost:
 
 
 class Counter:
-    """`open_turns` is how often a loop runs whose count the compiler does not know."""
-
-    def __init__(self, module: Module, load: Load, open_turns: int) -> None:
+    def __init__(self, module: Module, load: Load) -> None:
         self._module = module
         self._load = load
-        self._open_turns = open_turns
 
     def total(self) -> Cost:
         return self._cost_of(self._module.entry)
@@ -74,7 +71,7 @@ class Counter:
             known = _TRIP_COUNT.search(instruction.attributes)
             if known:
                 return turn * int(known[1])
-            return (turn + Cost(host_waits=1)) * self._open_turns + Cost(host_waits=1)
+            return turn + Cost(host_waits=2)  # at least: the host tests it before and after a turn
         if opcode == "conditional":
             keys = ("branch_computations", "true_computation", "false_computation")
             branches = map(self._cost_of, self._called(instruction, *keys))

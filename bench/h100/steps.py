@@ -2,26 +2,21 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Literal, NamedTuple
 
-import numpy as np
-
 from twinkv_common.engine import Row, Sampling
+from twinkv_common.model.default_lanes import default_lanes
 from twinkv_common.model.layers import Experts
-from twinkv_common.model.sharding import Sharding
 from twinkv_common.model.sizing import Device, Limits, size_for
 from twinkv_common.model.spec import ModelSpec
-from twinkv_jax.cache.pages import Allocation, pages_for
-from twinkv_jax.cache.pool import PAGE
-from twinkv_jax.cache.store import Cache
+from twinkv_jax.dry_run import Call, DryEngine
 from twinkv_jax.kernels import Kernels
 from twinkv_jax.kernels.cuda.trials import KERNELS
-from twinkv_jax.model import Model
-from twinkv_jax.step import Stepper
+from twinkv_jax.workspace import workspace_bytes
 
 from .load import Load
-from .recording import Call, RecordingMesh, abstract_weights
-from .target import MEMORY_BYTES
+from .target import MEMORY_BYTES, compile_call
 
 _LANES = 32
 _SAMPLING = Sampling(temperature=1.0, top_k=20, top_p=0.95)  # the family's usual settings
@@ -55,52 +50,39 @@ class AbstractEngine:
 
     def __init__(self, spec: ModelSpec, hopper: bool) -> None:
         self.spec = replace(spec, mtp=True)
-        self.limits: Limits = size_for(self.spec, _DEVICE, _LANES, speculate="auto")
-        self.kernels = Kernels.plain_gpu(self.limits)
+        self.limits = self._limits(_LANES, workspace=0)
+        kernels = Kernels.plain_gpu(self.limits)
         if hopper:
-            self.kernels = self.kernels.with_hopper(frozenset(KERNELS))._replace(whole_steps=True)
-        self._mesh = RecordingMesh()
-        weights = abstract_weights(self.spec)
-        model = Model(self.spec, weights, self._mesh, self.kernels, self.limits)
-        pages = self.limits.cache_tokens // PAGE
-        cache = Cache(Sharding(self.spec, 1), self._mesh, self.limits, pages)
-        cache.reset()
-        self._stepper = Stepper(model, cache, self.limits, spec.vocab)
-
-    @property
-    def spare_bytes(self) -> int:
-        """What sizing leaves for temporaries."""
-        itemsize = self.limits.itemsize
-        fixed = self.spec.weight_bytes(itemsize) + _LANES * self.spec.checkpoint_bytes(itemsize)
-        return _DEVICE.free_bytes - fixed - self.limits.cache_bytes
+            kernels = kernels.with_hopper(frozenset(KERNELS))._replace(whole_steps=True)
+        self.workspace_bytes = workspace_bytes(self.spec, self.limits, kernels, compile_call)
+        self.limits = self._limits(_LANES, self.workspace_bytes)
+        limits_with = partial(self._limits, workspace=self.workspace_bytes)
+        self.default_limits = limits_with(default_lanes(_DEVICE, limits_with))
+        # The steps are counted at their own lengths, even if the cache cannot hold them.
+        self._engine = DryEngine(self.spec, replace(self.limits, ctx=spec.max_positions), kernels)
 
     def record(self, step: Step) -> Recorded:
-        self._run(step)  # the first time also allocates buffers
-        return self._run(step)
+        """The second of two such steps. The first allocates buffers, and waits for its drafts."""
+        self._engine.start(step.rows, step.context, _SAMPLING)
+        mesh = self._engine.mesh
+        for _ in range(2):
+            mesh.forget()
+            self._engine.step(self._rows(step))
+        return Recorded(mesh.calls, len(mesh.waits))
 
-    def _run(self, step: Step) -> Recorded:
-        stepper = self._stepper
+    def _limits(self, lanes: int, workspace: int) -> Limits:
+        return size_for(self.spec, _DEVICE.reserving(workspace), lanes, speculate="auto")
+
+    def _rows(self, step: Step) -> list[Row]:
         lanes = range(step.rows)
-        for lane in lanes:
-            pages = np.arange(pages_for(step.context + self.tokens(step)), dtype=np.int32)
-            stepper.start(lane, Allocation(pages, step.context), _SAMPLING, [], [])
-        self._mesh.forget()
         if step.kind == "decode":
-            rows = [Row(lane, (), sample=True, chained=True) for lane in lanes]
-        elif step.kind == "verify":
-            drafts = stepper.draft(dict.fromkeys(lanes, 0))
-            rows = [
-                Row(lane, [0, *drafts[lane]], sample=True, drafted=self.limits.draft)
-                for lane in lanes
-            ]
-        else:
-            rows = [Row(0, [0] * self.limits.chunk, sample=True)]
-        stepper.launch(rows)
-        stepper.sample({}, frozenset())
-        stepper.result()
-        if step.kind == "verify":
-            stepper.commit(dict.fromkeys(lanes, 2))
-        return Recorded(self._mesh.calls, len(self._mesh.waits))
+            return [Row(lane, (), sample=True, chained=True) for lane in lanes]
+        if step.kind == "prefill":
+            return [Row(0, [0] * self.limits.chunk, sample=True)]
+        drafts = self._engine.stepper.draft(dict.fromkeys(lanes, 0))
+        return [
+            Row(lane, [0, *drafts[lane]], sample=True, drafted=self.limits.draft) for lane in lanes
+        ]
 
     def tokens(self, step: Step) -> int:
         """In each row."""

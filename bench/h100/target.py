@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
+from twinkv_jax.dry_run import Call, abstract
+
 BYTES_PER_SECOND = 3_352_320_000_000
 MEMORY_BYTES = 84_942_979_072
 
@@ -36,14 +38,14 @@ gpu_device_info {{
 """
 
 
+def compile_call(call: Call) -> Any:
+    return compile_for_h100(call.program.jitted, *call.arrays, **call.static)
+
+
 def compile_for_h100(jitted: Any, *arrays: Any, **static: Any) -> Any:
     """Only the shapes and types of the arrays are read."""
     placed = jax.tree.map(lambda array: abstract(array.shape, array.dtype, _placement()), arrays)
     return jitted.lower(*placed, **static).compile()
-
-
-def abstract(shape: tuple[int, ...], dtype: Any, sharding: Any = None) -> Any:
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)  # type: ignore[no-untyped-call]
 
 
 @cache

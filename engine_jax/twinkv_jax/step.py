@@ -15,6 +15,7 @@ from .cache.pages import Allocation
 from .cache.pool import PAGE
 from .cache.store import Cache
 from .layers.batch import CHAINED, BatchRow, Shape
+from .layers.sampler import SamplerState
 from .model import Forward, Model, Part
 from .sampling import Sampler, UnreadSamples
 from .shapes import Shapes
@@ -71,6 +72,10 @@ class Stepper:
         self._uncommitted: _Launched | None = None
         self._unread: deque[_Unread] = deque()
         self._ahead: dict[int, _Ahead] = {}  # by lane
+
+    @property
+    def sampler_state(self) -> SamplerState:
+        return self._sampler.state
 
     def start(
         self,

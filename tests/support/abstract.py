@@ -12,11 +12,10 @@ from twinkv_common.model.families import read_config
 from twinkv_common.model.sharding import Sharding
 from twinkv_jax.cache import store
 from twinkv_jax.cache.pool import PAGE
+from twinkv_jax.dry_run import abstract_weights
 from twinkv_jax.layers import decoder, mtp, sampler
 from twinkv_jax.layers.batch import Shape, pack_batch
 from twinkv_jax.mesh import Mesh, Program
-from twinkv_jax.weights.loader import Weights
-from twinkv_jax.weights.packed import pack
 
 SPEC = replace(read_config(CONFIG_27B), mtp=True)
 LANES = 4
@@ -40,19 +39,9 @@ def integers(*shape):
     return Abstract(shape, jnp.int32)
 
 
-def weights(spec):
-    tensors = {
-        name: Abstract(weight.shape, jnp.bfloat16 if weight.role == "matrix" else jnp.float32)
-        for name, weight in spec.weights.items()
-    }
-    for name, packing in spec.packed_at_load().items():
-        tensors[name] = pack.eval_shape(tensors[name], packing)
-    return Weights.arrange(spec, tensors)
-
-
 def find_call(name, spec, vocab, kernels, ctx, shape):
     """One of the programs, with its arguments for one rank. `vocab` is the whole model's."""
-    ends, layer_weights, mtp_weights = weights(spec)
+    ends, layer_weights, mtp_weights = abstract_weights(spec, "bfloat16")
     model = {"spec": spec, "kernels": kernels}
     pages = ctx // PAGE
     states = call(store.empty_states, spec=spec, pages=2 * pages, lanes=LANES, itemsize=2).outputs()

@@ -16,7 +16,7 @@ CAPACITY_STEP = 256  # no engine rounds a whole context's capacity up by more th
 _ITEMSIZE = {"bfloat16": 2, "float32": 4}
 _CHUNK_TOKENS = {"cpu": 256, "metal": 512, "cuda": 2048}
 # The default cache's share of what the weights leave. The rest is for activations, and where
-# memory is shared, for the user's other programs.
+# memory is shared, for the user's other programs. On CUDA it is only an estimate, for `doctor`.
 _CACHE_SHARE = {"cpu": 0.6, "metal": 0.6, "cuda": 0.8}
 _MOST_CONTEXTS = 64  # in a default cache
 _CPU_CACHE_BYTES = 2 << 30  # the most by default, unless --ctx needs more
@@ -35,6 +35,12 @@ class Device:
     free_bytes: int  # on each
     count: int | None = None  # None where ranks are processes
     asynchronous: bool = False  # whether the device computes while the host goes on
+    # Whether what steps need has been measured, and is left out of `free_bytes`.
+    workspace_is_reserved: bool = False
+
+    def reserving(self, workspace_bytes: int) -> "Device":
+        free_bytes = max(self.free_bytes - workspace_bytes, 0)
+        return replace(self, free_bytes=free_bytes, workspace_is_reserved=True)
 
 
 @dataclass(frozen=True)
@@ -220,7 +226,8 @@ def _default_cache_bytes(
 ) -> int:
     spare = device.free_bytes - footprint.fixed
     one_context = footprint.cache_for(ctx or spec.max_positions)
-    cache_bytes = min(int(spare * _CACHE_SHARE[device.kind]), _MOST_CONTEXTS * one_context)
+    share = 1 if device.workspace_is_reserved else _CACHE_SHARE[device.kind]
+    cache_bytes = min(int(spare * share), _MOST_CONTEXTS * one_context)
     if device.kind != "cpu":
         return cache_bytes
     if ctx:

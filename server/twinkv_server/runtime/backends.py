@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import cast
@@ -42,6 +42,8 @@ class Backend:
     generic: GenericPath | None = None
     device_peak: Callable[[], int] | None = None
     warning: str | None = None  # why a GPU is left idle, with the fix
+    # Set if the engine can measure the memory that its steps need, before it loads.
+    measure_workspace: Callable[[ModelSpec, Limits], int] | None = None
     # Set if this process is a rank that another one leads. It takes a way to find the weights.
     follow: Callable[[Callable[[], list[Path]]], None] | None = None
 
@@ -50,6 +52,11 @@ class Backend:
         if spec.generic and self.generic:
             return self.generic.support
         return self.support
+
+    def reserving(self, workspace_bytes: int) -> "Backend":
+        if not self.measure_workspace:
+            return self
+        return replace(self, device=self.device.reserving(workspace_bytes))
 
     def peak_bytes(self) -> int:
         """The GPU's peak memory, or on a CPU this process's."""
@@ -113,6 +120,7 @@ def _jax(cache_dir: Path) -> Backend:
     from twinkv_jax.device import find_device, keep_compiled_programs, kernel_choice, peak_bytes
     from twinkv_jax.engine import JaxEngine
     from twinkv_jax.support import SUPPORT
+    from twinkv_jax.workspace import measure_workspace
 
     kernel_choice()  # so that a wrong one is refused before any weights load
     try:
@@ -129,6 +137,7 @@ def _jax(cache_dir: Path) -> Backend:
         name="jax",
         device=device,
         load=JaxEngine,
+        measure_workspace=measure_workspace if device.kind == "cuda" else None,
         support=SUPPORT,
         device_peak=peak_bytes,
         warning=warning,

@@ -38,7 +38,8 @@ def open_service(settings: Settings, backend: Backend, replica: int | None = Non
     if backend.warning:
         log.warning("%s", backend.warning)
     files = find_model(settings, backend)
-    choose_limits(settings, backend, files.spec)  # to refuse what it can before any long download
+    # This refuses what it can before any long download.
+    choose_limits(settings, backend.reserving(0), files.spec)
     model = Model.load(files, settings.chat_template)
 
     weights, mtp = choose_drafts(settings, files)
@@ -46,7 +47,7 @@ def open_service(settings: Settings, backend: Backend, replica: int | None = Non
     _check_layers_and_formats(backend, spec)
     model = replace(model, spec=spec)
     files = replace(files, spec=spec)
-    limits = choose_limits(settings, backend, spec)
+    limits = choose_limits(settings, _with_workspace(settings, backend, spec), spec)
     return _assemble(
         settings, backend, files=files, weights=weights, model=model, limits=limits, replica=replica
     )
@@ -136,6 +137,16 @@ def _has_random_mtp_head(settings: Settings, files: ModelFiles) -> bool:
             " use --speculate ngram"
         )
     return declared
+
+
+def _with_workspace(settings: Settings, backend: Backend, spec: ModelSpec) -> Backend:
+    """The backend, less the memory that its steps need."""
+    if not backend.measure_workspace:
+        return backend
+    log.info("compiling the largest step, to see how much memory it needs")
+    nbytes = backend.measure_workspace(spec, choose_limits(settings, backend.reserving(0), spec))
+    log.info("%s is reserved for steps", show_bytes(nbytes))
+    return backend.reserving(nbytes)
 
 
 def _holds_mtp_head(path: Path) -> bool:

@@ -1,0 +1,73 @@
+"""The memory that steps need beside the weights and the cache, read from compiled programs."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from twinkv_common.engine import Row, Sampling
+from twinkv_common.model.sharding import Sharding
+from twinkv_common.model.sizing import Limits
+from twinkv_common.model.spec import ModelSpec
+
+from .dry_run import Call, DryEngine
+from .kernels import Kernels
+
+_MARGIN_BYTES = 256 << 20  # for the allocator's gaps, and the copies of checkpoints
+
+
+class Memory(NamedTuple):
+    """What one run of a program takes, in bytes."""
+
+    temporaries: int
+    outputs: int  # other than those that replace an argument
+
+    @staticmethod
+    def of(compiled: Any) -> "Memory":
+        analysis = compiled.memory_analysis()
+        outputs = analysis.output_size_in_bytes - analysis.alias_size_in_bytes
+        return Memory(temporaries=analysis.temp_size_in_bytes, outputs=outputs)
+
+
+def measure_workspace(spec: ModelSpec, limits: Limits) -> int:
+    """For each rank. The whole model's programs stand in for a rank's, which are smaller."""
+    kernels = Kernels.choose(Sharding(spec, limits.tp_size).local, limits)
+    return workspace_bytes(spec, limits, kernels._replace(sharded=False), _compile)
+
+
+def workspace_bytes(
+    spec: ModelSpec, limits: Limits, kernels: Kernels, compile_call: Callable[[Call], Any]
+) -> int:
+    """Enough for the largest step: a whole chunk, and a draft to check in every other lane."""
+    engine = DryEngine(spec, limits, kernels)
+    chunk = min(limits.chunk, limits.ctx)
+    context = max(limits.ctx - max(chunk, 1 + limits.draft), 0)
+    engine.start(limits.lanes, context, Sampling(logprobs=1))
+    rows = [Row(0, [0] * chunk, sample=True)]
+    if not limits.deterministic:
+        tokens = [0] * (1 + limits.draft)
+        rows += [
+            Row(lane, tokens, sample=True, drafted=limits.draft) for lane in range(1, limits.lanes)
+        ]
+    engine.step(rows)
+
+    distinct = {call.signature: call for call in engine.mesh.calls}
+    memory = {signature: Memory.of(compile_call(call)) for signature, call in distinct.items()}
+    step = step_bytes([memory[call.signature] for call in engine.mesh.calls])
+    # While it compiles, XLA tries its kernels for a product on a stand-in for the matrix.
+    tuning = max(map(_array_bytes, jax.tree.leaves(engine.weights)))
+    sampler = sum(map(_array_bytes, engine.stepper.sampler_state))
+    return max(step, tuning // limits.tp_size) + sampler + _MARGIN_BYTES
+
+
+def step_bytes(programs: list[Memory]) -> int:
+    """At most this: programs run in turn, and any output may last until the step is committed."""
+    return max(each.temporaries for each in programs) + sum(each.outputs for each in programs)
+
+
+def _compile(call: Call) -> Any:
+    return call.program.jitted.lower(*call.arrays, **call.static).compile()
+
+
+def _array_bytes(array: Any) -> int:
+    return int(array.size * array.dtype.itemsize)
