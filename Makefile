@@ -43,7 +43,7 @@ bench: .venv/dev.stamp
 	$(BIN)/python -m bench.overhead
 
 h100: $(H100_VENV)/h100.stamp
-	JAX_PLATFORMS=cpu $(H100_VENV)/bin/python -m bench.h100 $(ARGS)
+	JAX_PLATFORMS=cpu TF_CPP_MIN_LOG_LEVEL=3 $(H100_VENV)/bin/python -m bench.h100 $(ARGS)
 
 $(BIN)/python $(H100_VENV)/bin/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "twinkv needs Python 3.11 or later: make PYTHON=python3.12 ...")'

@@ -18,25 +18,37 @@ _PER_RANK = PartitionSpec(AXIS)  # type: ignore[no-untyped-call]
 _REPLICATED = PartitionSpec()  # type: ignore[no-untyped-call]
 
 Result = TypeVar("Result")
+Options = dict[str, Any]
 
 
 class Program(Generic[Result]):
     """A compiled function of arrays. Its keyword-only parameters are static."""
 
-    def __init__(self, function: Callable[..., Result], donate: str | None) -> None:
+    def __init__(
+        self, function: Callable[..., Result], donate: str | None, options: Options | None
+    ) -> None:
         parameters = signature(function).parameters.values()
         static = [each.name for each in parameters if each.kind is Parameter.KEYWORD_ONLY]
+        self.function = function
+        self.options = options
         self.donated = [index for index, each in enumerate(parameters) if each.name == donate]
-        self.jitted = jax.jit(function, static_argnames=static, donate_argnums=self.donated)
+        self.jitted = jax.jit(
+            function, static_argnames=static, donate_argnums=self.donated, compiler_options=options
+        )
 
     def __call__(self, *arrays: Any, **static: Any) -> Result:
         """Call it from inside another program, which traces it only once for each shape."""
         return cast(Result, self.jitted(*arrays, **static))
 
 
-def program(donate: str | None = None) -> Callable[[Callable[..., Result]], Program[Result]]:
-    """Make a function a `Program`, which updates the parameter named `donate` in place."""
-    return partial(Program, donate=donate)
+def program(
+    donate: str | None = None, options: Options | None = None
+) -> Callable[[Callable[..., Result]], Program[Result]]:
+    """Make a function a `Program`, which updates the parameter named `donate` in place.
+
+    One that has `options` for the compiler cannot be called from inside another.
+    """
+    return partial(Program, donate=donate, options=options)
 
 
 class Mesh:
@@ -97,10 +109,10 @@ def _shard_program(
     mesh: jax.sharding.Mesh, program: Program[Any], on_host: tuple[bool, ...], **static: Any
 ) -> Any:
     def on_one_rank(*arrays: Any) -> Any:
-        return program(*arrays, **static)
+        return program.function(*arrays, **static)
 
     in_specs = tuple(_REPLICATED if from_host else _PER_RANK for from_host in on_host)
     on_all_ranks = jax.shard_map(
         on_one_rank, mesh=mesh, in_specs=in_specs, out_specs=_PER_RANK, check_vma=False
     )
-    return jax.jit(on_all_ranks, donate_argnums=program.donated)
+    return jax.jit(on_all_ranks, donate_argnums=program.donated, compiler_options=program.options)

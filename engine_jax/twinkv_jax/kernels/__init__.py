@@ -5,6 +5,7 @@ delta rule's keys and values), S tokens that are attended to.
 """
 
 import logging
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -60,18 +61,15 @@ class Kernels(NamedTuple):
                 native=choice != "xla" and cpu.load(),
                 sharded=limits.tp_size > 1,
             )
-        kernels = Kernels.plain_gpu(limits)._replace(interpret=interpret)
-        if choice != "xla":
-            kernels = kernels._tuned(spec, limits.dtype)
-        log.info("kernels: %s", ", ".join(sorted(kernels.hopper)) or "plain XLA")
-        return kernels
+        plain = Kernels.plain_gpu(limits)._replace(interpret=interpret)
+        return _for_this_card(plain, spec, limits.dtype, tuned=choice != "xla")
 
     @staticmethod
     def plain_gpu(limits: Limits) -> "Kernels":
         block = min(_GPU_BLOCK, round_up(limits.ctx, PAGE))
         return Kernels(cpu=False, block=block, sharded=limits.tp_size > 1)
 
-    def _tuned(self, spec: ModelSpec, dtype: str) -> "Kernels":
+    def tuned(self, spec: ModelSpec, dtype: str) -> "Kernels":
         """With each kernel that passes its trial on this card."""
         hopper: frozenset[str] = frozenset()
         if self.interpret or jax.devices()[0].compute_capability == _HOPPER:
@@ -228,3 +226,11 @@ class Kernels(NamedTuple):
             return cpu.delta_rule(inputs, states, lanes)
         outputs, advanced = xla_delta.delta_rule(inputs, read_lanes(states, lanes))
         return outputs, write_lanes(states, lanes, advanced)
+
+
+@cache
+def _for_this_card(plain: Kernels, spec: ModelSpec, dtype: str, *, tuned: bool) -> Kernels:
+    """Sizing and the engine both ask, and the trials are slow."""
+    kernels = plain.tuned(spec, dtype) if tuned else plain
+    log.info("kernels: %s", ", ".join(sorted(kernels.hopper)) or "plain XLA")
+    return kernels

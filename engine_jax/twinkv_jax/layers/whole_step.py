@@ -17,6 +17,10 @@ from ..weights.loader import Weights
 from . import decoder, mtp, sampler
 from .batch import Batch, Shape
 
+# When the arguments fill over 80% of a card, as these do, XLA takes it that there is no memory for
+# temporaries, and multiplies by some matrices twice. Sizing has reserved that memory.
+_NO_RECOMPUTING = {"xla_disable_hlo_passes": "rematerialization"}
+
 
 class States(NamedTuple):
     layers: list[LayerState]
@@ -31,7 +35,7 @@ class Outputs(NamedTuple):
     proposed: Array  # [T, B]
 
 
-@program(donate="states")
+@program(donate="states", options=_NO_RECOMPUTING)
 def decode(
     weights: Weights,
     states: States,
