@@ -9,7 +9,7 @@ import pytest
 from tests.support.models import CACHE_DIR, HYBRID
 from tests.support.serving import reply_of, scripted, serving, user
 from twinkv_common.errors import StartupError
-from twinkv_server.commands.cli import parse_settings
+from twinkv_server.commands.cli import main, parse_settings
 from twinkv_server.hub import HubModel
 from twinkv_server.runtime.backends import select_backend
 from twinkv_server.runtime.startup import open_service
@@ -87,3 +87,15 @@ def test_what_cannot_go_with_it_is_refused(folder, flags, cause):
     settings = parse_settings([str(folder), "--random-weights", *flags])
     with pytest.raises(StartupError, match=cause):
         open_service(settings, select_backend(settings.backend, CACHE_DIR))
+
+
+@pytest.mark.parametrize(
+    ("others", "cause"),
+    [([], "cannot make --random-weights"), (["--twinkv="], "lacks model.safetensors")],
+)
+def test_bench_needs_weights_only_if_a_contestant_does(folder, others, cause):
+    # MLX refuses at once, which shows that `bench` has gone on to start a server.
+    shutil.copy(HYBRID / "tokenizer.json", folder)
+    random = "--twinkv=--random-weights --backend mlx"
+    with pytest.raises(SystemExit, match=cause):
+        main(["bench", str(folder), random, *others, "--out", str(folder)])
