@@ -6,7 +6,7 @@ import numpy as np
 from twinkv_common.model.families import read_config
 from twinkv_jax.cache.pool import PAGE, KvPool
 
-TOLERANCE = 0.03  # the kernels round queries, weights and outputs to bfloat16
+TOLERANCE = 0.05  # the kernels round queries, weights and outputs to bfloat16
 
 
 def random_tokens(rng, *shape):
@@ -27,7 +27,8 @@ def check_paged(kernel, *, tokens, starts, counts, heads, group, dim):
     lengths = starts + np.array(counts, np.int32)
     rows = len(starts)
     width = (lengths.max() // PAGE // 32 + 1) * 32  # so that cases share a program
-    queries = rng.normal(size=(rows, tokens, heads, group, dim)).astype(np.float32)
+    # Sharp scores let few keys decide an output, so that a lost page shows in a long row.
+    queries = rng.normal(scale=3, size=(rows, tokens, heads, group, dim)).astype(np.float32)
     kv = random_tokens(rng, 2, rows, width * PAGE, heads, dim)
     table = rng.permutation(rows * width).reshape(rows, width).astype(np.int32)
     pool = np.empty((2, rows * width, PAGE, heads, dim), kv.dtype)

@@ -26,6 +26,7 @@ from .xla import attention as xla_attention
 from .xla import delta as xla_delta
 from .xla import experts as xla_experts
 from .xla import matmul as xla_matmul
+from .xla import window as xla_window
 
 log = logging.getLogger("twinkv")
 
@@ -197,6 +198,14 @@ class Kernels(NamedTuple):
                     queries, pool, table, starts, lengths, interpret=self.interpret
                 )
                 return output
+        if self.uses("prefill_attention"):
+            from .cuda import prefill_attention
+
+            if prefill_attention.serves(queries, pool):
+                output = prefill_attention.prefill_attention(
+                    queries, pool, table, starts, lengths, interpret=self.interpret
+                )
+                return output
         attend: xla_attention.Attend = xla_attention.attend
         if self.fused and count >= cudnn.FEWEST_QUERIES:
             attend = cudnn.attend
@@ -211,12 +220,22 @@ class Kernels(NamedTuple):
             whole_table=not self.cpu,
         )
 
-    def masked_attention(self, queries: Array, keys: Array, values: Array, seen: Array) -> Array:
-        """As `attention`, over those of `keys [B,S,H,D]` that `seen [B,T,S]` shows each query."""
-        output, _ = xla_attention.attend(
-            xla_attention.scale_queries(queries, keys.dtype), keys, values, seen
-        )
-        return output
+    def window_attention(
+        self, queries: Array, rings: KvPool, own: KvPool, lanes: Array, starts: Array
+    ) -> Array:
+        """As `attention`, over a sliding window of `rings [lanes,window,H,D]` and `own [B,T,H,D]`.
+
+        A ring has the token at position p in slot p % window, and none of the step's own.
+        """
+        if self.uses("window_attention"):
+            from .cuda import window_attention
+
+            if window_attention.serves(queries, rings):
+                output: Array = window_attention.window_attention(
+                    queries, rings, own, lanes, starts, interpret=self.interpret
+                )
+                return output
+        return xla_window.window_attention(queries, rings, own, lanes, starts)
 
     def delta_rule(
         self, inputs: xla_delta.DeltaInputs, states: Array, lanes: Array

@@ -14,7 +14,7 @@ from jax import Array
 
 from twinkv_common.model.layers import Attention
 
-from ..cache.pool import NO_LANE, LayerState, from_bits, read_lanes, to_bits
+from ..cache.pool import NO_LANE, KvPool, LayerState, to_bits
 from ..kernels import Kernels
 from ..weights.packed import Tensors
 from .attention import Heads, project, project_output
@@ -52,11 +52,9 @@ def _attend(
         keys=to_bits(heads.keys, state["window_keys"]),
         values=to_bits(heads.values, state["window_values"]),
     )
-    keys = jnp.concatenate([read_lanes(state["window_keys"], batch.lanes), pending.keys], 1)
-    values = jnp.concatenate([read_lanes(state["window_values"], batch.lanes), pending.values], 1)
-    seen = _seen(spec.window, batch)
-    attended = kernels.masked_attention(heads.queries, from_bits(keys), from_bits(values), seen)
-    return attended, pending
+    rings = KvPool(keys=state["window_keys"], values=state["window_values"])
+    own = KvPool(keys=pending.keys, values=pending.values)
+    return kernels.window_attention(heads.queries, rings, own, batch.lanes, batch.starts), pending
 
 
 def commit(state: LayerState, pending: Pending, batch: Batch) -> LayerState:
@@ -70,12 +68,3 @@ def commit(state: LayerState, pending: Pending, batch: Batch) -> LayerState:
         "window_keys": state["window_keys"].at[lanes, slots].set(pending.keys, mode="drop"),
         "window_values": state["window_values"].at[lanes, slots].set(pending.values, mode="drop"),
     }
-
-
-def _seen(window: int, batch: Batch) -> Array:
-    """`[B, T, window + T]`: which of the ring's slots and the step's tokens each query sees."""
-    newest = batch.starts[:, None] - 1
-    in_ring = newest - (newest - jnp.arange(window)) % window  # negative if never written
-    key_positions = jnp.concatenate([in_ring, batch.positions], 1)[:, None]
-    distance = batch.positions[:, :, None] - key_positions
-    return (key_positions >= 0) & (distance >= 0) & (distance < window)

@@ -13,9 +13,11 @@ from twinkv_common.model.spec import ModelSpec
 
 from ...cache.pool import PAGE, KvPool
 from ..xla import attention as xla
+from . import flash
 from .mosaic import Comparison
 
-TOLERANCE = 0.04  # outputs reach 3, and both sides round queries and weights to bfloat16
+TOLERANCE = 0.1  # outputs reach 4, and both sides round queries and weights to bfloat16
+_SHARPNESS = 3  # few keys decide an output, so a lost page shows even in a long row
 
 
 class Case(NamedTuple):
@@ -40,8 +42,18 @@ def heads_of(spec: ModelSpec) -> set[Heads]:
     }
 
 
+def long_row(heads: Heads, tiles: int, interpret: bool) -> int:
+    """A length at which each block of the card reuses its buffers."""
+    resident = flash.resident_blocks(flash.Tiling.of(1), heads.dim, interpret)
+    return max(resident // (heads.kv_heads * tiles), 1) * (flash.MOST_STAGES + 1) * PAGE
+
+
 def random(seed: int, *shape: int) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(jnp.bfloat16)
+
+
+def random_queries(*shape: int) -> Array:
+    return _SHARPNESS * jnp.asarray(random(0, *shape), jnp.float32)
 
 
 def stored(tokens: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -51,7 +63,7 @@ def stored(tokens: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return spoiled.view(np.uint16)
 
 
-def compare(
+def _compare(
     ours: Array, queries: Array, keys: np.ndarray, values: np.ndarray, seen: np.ndarray
 ) -> Comparison:
     """A query that sees nothing is padding, whose output need only be finite."""
@@ -65,7 +77,7 @@ def compare_paged(
     dtype: str,
     kernel: Callable[[Array, KvPool, Array, Array, Array], Array],
     serves: Callable[[Array, KvPool], bool],
-    cases: Sequence[Case],
+    cases: Callable[[Heads], Sequence[Case]],
 ) -> list[Comparison]:
     if dtype != "bfloat16":
         return []
@@ -73,13 +85,11 @@ def compare_paged(
     for heads in heads_of(spec):
         if heads.window:
             continue
-        for case in cases:
+        for case in cases(heads):
             starts = np.array(case.starts, np.int32)
             lengths = starts + np.array(case.counts, np.int32)
             rows, width = len(starts), int(lengths.max()) // PAGE + 1
-            queries = jnp.asarray(
-                random(0, rows, case.tokens, heads.kv_heads, heads.group, heads.dim), jnp.float32
-            )
+            queries = random_queries(rows, case.tokens, heads.kv_heads, heads.group, heads.dim)
             keys, values = random(1, 2, rows, width * PAGE, heads.kv_heads, heads.dim)
             # The pool has the pages in reverse, so that the table matters.
             table = np.arange(rows * width, dtype=np.int32)[::-1].reshape(rows, width)
@@ -94,5 +104,5 @@ def compare_paged(
             ours = kernel(queries, pool, *map(jnp.asarray, (table, starts, lengths)))
             positions = (starts[:, None] + np.arange(case.tokens))[:, :, None]
             seen = (np.arange(width * PAGE) <= positions) & (positions < lengths[:, None, None])
-            comparisons.append(compare(ours, queries, keys, values, seen))
+            comparisons.append(_compare(ours, queries, keys, values, seen))
     return comparisons

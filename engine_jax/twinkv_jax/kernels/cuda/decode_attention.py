@@ -85,13 +85,13 @@ def attend_rows(
 
 def trial(spec: ModelSpec, dtype: str, *, interpret: bool) -> list[Comparison]:
     """A long row, a short one and one of padding, with one token and with the longest draft."""
-    return attention_trial.compare_paged(
-        spec,
-        dtype,
-        partial(decode_attention, interpret=interpret),
-        serves,
-        cases=[
-            attention_trial.Case(tokens=1, starts=(900, 63, 0), counts=(1, 1, 0)),
-            attention_trial.Case(tokens=MOST_TOKENS, starts=(892, 5, 0), counts=(8, 3, 0)),
-        ],
-    )
+
+    def cases(heads: attention_trial.Heads) -> list[attention_trial.Case]:
+        long = attention_trial.long_row(heads, tiles=1, interpret=interpret)
+        return [
+            attention_trial.Case(tokens=1, starts=(long, 63, 0), counts=(1, 1, 0)),
+            attention_trial.Case(tokens=MOST_TOKENS, starts=(252, 5, 0), counts=(8, 3, 0)),
+        ]
+
+    kernel = partial(decode_attention, interpret=interpret)
+    return attention_trial.compare_paged(spec, dtype, kernel, serves, cases)

@@ -25,10 +25,11 @@ from ..xla.attention import UNSEEN
 from .mosaic import interpreter
 from .warpgroup import ROWS, Warpgroup
 
+MOST_STAGES = 6  # the pages that a block loads ahead
+
 _H100_PROCESSORS = 132
 _INTERPRETER_PROCESSORS = 4  # it runs one block at a time, and each costs it much
 _SHARED_BYTES = 224 * 1024  # of a processor's 227 KiB; the rest is for barriers and the like
-_MOST_STAGES = 6
 _SWIZZLE_ROWS = 8
 _WGMMA_DEPTH = 16
 _WIDEST_HEAD = 256  # a warpgroup's registers hold no wider a result
@@ -215,7 +216,7 @@ class _Body(NamedTuple):
         """How many pages of keys, and of values, fit beside the queries."""
         available = _SHARED_BYTES // _blocks_per_processor(self.tiling, self.dim)
         queries = self.tiling.warpgroups * ROWS * self.dim * 2
-        return min((available - queries) // (2 * PAGE * self.dim * 2), _MOST_STAGES)
+        return min((available - queries) // (2 * PAGE * self.dim * 2), MOST_STAGES)
 
     @property
     def swizzle_columns(self) -> int:

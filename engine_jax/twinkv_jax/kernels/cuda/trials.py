@@ -10,7 +10,13 @@ from twinkv_common.model.spec import ModelSpec
 log = logging.getLogger("twinkv")
 
 # The modules beside this one that have a `trial`. They are imported late, as Pallas is slow to.
-KERNELS: tuple[str, ...] = ("decode_attention", "packed_matmul", "grouped_matmul")
+KERNELS = (
+    "decode_attention",
+    "prefill_attention",
+    "window_attention",
+    "packed_matmul",
+    "grouped_matmul",
+)
 
 
 def passing_kernels(spec: ModelSpec, dtype: str, interpret: bool) -> frozenset[str]:
