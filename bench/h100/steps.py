@@ -53,7 +53,7 @@ class AbstractEngine:
         self.limits = self._limits(_LANES, workspace=0)
         kernels = Kernels.plain_gpu(self.limits)
         if hopper:
-            kernels = kernels.with_hopper(frozenset(KERNELS))._replace(whole_steps=True)
+            kernels = kernels.with_hopper(frozenset(KERNELS))
         self.workspace_bytes = workspace_bytes(self.spec, self.limits, kernels, compile_call)
         self.limits = self._limits(_LANES, self.workspace_bytes)
         limits_with = partial(self._limits, workspace=self.workspace_bytes)

@@ -5,7 +5,8 @@ delta rule's keys and values), S tokens that are attended to.
 """
 
 import logging
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -242,8 +243,14 @@ class Kernels(NamedTuple):
     ) -> tuple[Array, Array]:
         """The delta rule on these lanes of `states`. A lane past the last is padding."""
         if self.native:
-            return cpu.delta_rule(inputs, states, lanes)
-        outputs, advanced = xla_delta.delta_rule(inputs, read_lanes(states, lanes))
+            return cpu.delta_rule(inputs.ungrouped(), states, lanes)
+        rule: Callable[..., tuple[Array, Array]] = xla_delta.delta_rule
+        if self.uses("delta_chunks"):
+            from .cuda import delta_chunks
+
+            if delta_chunks.serves(inputs):
+                rule = partial(delta_chunks.delta_rule, interpret=self.interpret)
+        outputs, advanced = rule(inputs, read_lanes(states, lanes))
         return outputs, write_lanes(states, lanes, advanced)
 
 

@@ -16,6 +16,8 @@ KERNELS = (
     "window_attention",
     "packed_matmul",
     "grouped_matmul",
+    "delta_chunks",
+    "delta_decode",
 )
 
 

@@ -1,6 +1,7 @@
 """The gated delta rule, for one token or in chunks."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -12,17 +13,30 @@ _DELTA_CHUNK = 64
 
 
 class DeltaInputs(NamedTuple):
-    """What the gated delta rule takes for each token. On padding the last two are 0."""
+    """What the gated delta rule takes for each token. Neighbouring heads may share a key head."""
 
-    q: Array  # [B, T, H, K]
-    k: Array  # [B, T, H, K]
+    q: Array  # [B, T, key heads, K]
+    k: Array  # [B, T, key heads, K]
     v: Array  # [B, T, H, V]
     log_decay: Array  # [B, T, H]
     beta: Array  # [B, T, H]
 
+    def keeping(self, counts: Array) -> "DeltaInputs":
+        """Only the first `counts [B]` tokens of each row then change the state."""
+        is_real = (jnp.arange(self.v.shape[1]) < counts[:, None])[..., None]
+        return self._replace(
+            log_decay=jnp.where(is_real, self.log_decay, 0), beta=jnp.where(is_real, self.beta, 0)
+        )
+
+    def ungrouped(self) -> "DeltaInputs":
+        """With a query and a key for each head."""
+        group = self.v.shape[2] // self.k.shape[2]
+        return self._replace(q=jnp.repeat(self.q, group, 2), k=jnp.repeat(self.k, group, 2))
+
 
 def delta_rule(inputs: DeltaInputs, state: Array) -> tuple[Array, Array]:
     """The gated delta rule from `state [B,H,K,V]`: the outputs `[B,T,H,V]`, and the new state."""
+    inputs = inputs.ungrouped()
     rows, count, heads, _ = inputs.q.shape
     if count == 1:
         return _delta_token(inputs, state)
@@ -64,12 +78,12 @@ def _solve_chunks(inputs: DeltaInputs) -> _Chunk:
     between = jnp.exp(jnp.where(jnp.tri(size, dtype=bool), from_start - from_start.mT, -jnp.inf))
     # Each token's update depends on those before it in its chunk: a unit triangular system.
     # It is linear in the state at the chunk's start, so all chunks are solved at once.
-    solved = lax.linalg.triangular_solve(
+    solved = lax.platform_dependent(
         einsum("...ik,...jk->...ij", beta * k, k) * between,
         jnp.concatenate([beta * v, beta * k * jnp.exp(from_start)], -1),
-        left_side=True,
-        lower=True,
-        unit_diagonal=True,
+        cpu=partial(lax.linalg.triangular_solve, left_side=True, lower=True, unit_diagonal=True),
+        # For a GPU, XLA would launch kernels for each row of the triangle.
+        default=lambda triangle, right: _multiply(invert_unit_lower(triangle), right),
     )
     return _Chunk(
         fresh=solved[..., :value_dim],
@@ -79,6 +93,29 @@ def _solve_chunks(inputs: DeltaInputs) -> _Chunk:
         keys=k * jnp.exp(overall - from_start),
         decay=jnp.exp(overall),
     )
+
+
+def invert_unit_lower(triangle: Array) -> Array:
+    """The inverse of the matrix that is `triangle` below its diagonal, 1 on it and 0 above.
+
+    It doubles the size of the inverted blocks on the diagonal: `[[A, 0], [C, B]]` has the inverse
+    `[[A', 0], [-B' C A', B']]`, where `'` inverts.
+    """
+    tokens = jnp.arange(triangle.shape[-1])
+    # Two tokens first share a block when its size passes the highest bit in which they differ.
+    apart = tokens[:, None] ^ tokens
+    triangle = jnp.tril(triangle, -1)
+    inverse = jnp.where(apart == 1, -triangle, apart == 0)
+    size = 2
+    while size < len(tokens):
+        corners = jnp.where(apart // size == 1, triangle, 0)
+        inverse -= _multiply(_multiply(inverse, corners), inverse)
+        size *= 2
+    return inverse
+
+
+def _multiply(left: Array, right: Array) -> Array:
+    return einsum("...ij,...jk->...ik", left, right)
 
 
 def _cross_chunk(state: Array, chunk: _Chunk) -> tuple[Array, Array]:
