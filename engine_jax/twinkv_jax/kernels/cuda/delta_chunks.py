@@ -154,7 +154,7 @@ def _solve_chunk(
     triangle = registers.times_transposed(keys, keys) * between * along(0, beta)
     inverse = _invert(registers, triangle, operands)
     results[1] = (inverse * along(1, beta)).astype(results.dtype)
-    plgpu.commit_smem()
+    plgpu.commit_smem()  # type: ignore[no-untyped-call]
     plgpu.copy_smem_to_gmem(results.at[0], scores.at[row, head, chunk])
     plgpu.copy_smem_to_gmem(results.at[1], transform.at[row, head, chunk])
     plgpu.wait_smem_to_gmem(0)
@@ -171,7 +171,7 @@ def _invert(registers: Registers, triangle: Array, operands: Any) -> Array:
     while size < _CHUNK:
         rounded = inverse.astype(operands.dtype)
         operands[1] = rounded
-        plgpu.commit_smem()
+        plgpu.commit_smem()  # type: ignore[no-untyped-call]
         product = registers.multiply(zeros, rounded, operands.at[0])
         corners = jnp.where((apart >= size) & (apart < 2 * size), -product, zeros)
         inverse = registers.multiply(inverse, corners.astype(operands.dtype), operands.at[1])
@@ -217,7 +217,8 @@ def _cross_chunks(
 
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         registers.store_transposed(result, output.astype(result.dtype))
-        plgpu.commit_smem()  # it also orders this chunk's reads before the next fetch
+        # The commit also orders this chunk's reads before the next fetch.
+        plgpu.commit_smem()  # type: ignore[no-untyped-call]
         tokens = pl.ds(index * _CHUNK, _CHUNK)
         plgpu.copy_smem_to_gmem(result, outputs.at[row, tokens, value_channels])
         pl.when(index + _STAGES < chunk_count)(partial(fetch, index + _STAGES, slot))

@@ -151,8 +151,9 @@ def _mix_head(spec: GatedDelta, registers: Registers, *refs: Any, window: Any, s
 
         # The heads of a group compute the same queries and keys, and the first writes them out.
         is_first = lax.rem(head, group) == 0
+        writers: list[Array | bool] = [is_first, is_first, True]
         for section, target, each, writes in zip(
-            sections, (queries, keys, values), channels, (is_first, is_first, True), strict=True
+            sections, (queries, keys, values), channels, writers, strict=True
         ):
             target[...] = _convolve(registers, section, window)
             pl.when(writes)(partial(registers.copy, window, out.conv_inputs.at[row, :, each]))
@@ -169,16 +170,16 @@ def _mix_head(spec: GatedDelta, registers: Registers, *refs: Any, window: Any, s
             unit = _inverse_length(key)
             recalled = registers.recall(matrix, key) * (decay * unit)
             value = (registers.load(values.at[t], VALUE) - recalled) * (beta * unit)
-            matrix = matrix * decay + registers.outer(key, value)
+            advanced: Array = matrix * decay + registers.outer(key, value)
 
             query = registers.load(queries.at[t], KEY)
-            output = registers.recall(matrix, query) * (_inverse_length(query) * HEAD**-0.5)
+            output = registers.recall(advanced, query) * (_inverse_length(query) * HEAD**-0.5)
             output *= lax.rsqrt((output * output).sum() / HEAD + spec.norm.eps)
             gated = output * norm * registers.load(gates.at[t], VALUE)
             out.mixed[row, t, head_slice(head)] = gated.astype(out.mixed.dtype)
             out.updates.values[row, t, head_slice(head)] = value
             out.updates.decays[row, t, head] = decay
-            return matrix
+            return advanced
 
         lax.fori_loop(0, count, token, matrix)
 
@@ -193,7 +194,7 @@ def _convolve(registers: Registers, section: _Section, window: Any) -> Array:
         * registers.spread(weight, (count, HEAD), axis=1, layout=TOKENS)
         for tap, weight in enumerate(section.taps)
     ]
-    total = sum(terms[1:], terms[0])
+    total: Array = sum(terms[1:], terms[0])
     return total * _sigmoid(total)
 
 
