@@ -127,13 +127,40 @@ def sample(
 ) -> tuple[SamplerState, Array, Logprobs]:
     """Sample from `logits [B, T, vocab]`, by `masks [B, T, bytes]` and `orders [T, B, fields]`.
 
-    It goes in T rounds, because each sample changes the penalties of the next. The results start
-    with the axes `[T, B]`, and have `NO_TOKEN` where no sample was due. Unless the rows go
-    one by one, `logprobs` must say whether any wants them.
+    The results start with the axes `[T, B]`, and have `NO_TOKEN` where no sample was due. Unless
+    the rows go one by one, `logprobs` must say whether any wants them.
     """
-    sample_rows: Callable[..., _Sampled] = _sample_in_turn
-    if not row_by_row:
-        sample_rows = partial(_sample_together, logprobs=logprobs)
+    if row_by_row:
+        return _sample_in_rounds(state, logits, masks, orders)
+    given = Order(*jnp.moveaxis(orders, -1, 0))
+    tokens, chances = _sample_together(state, logits, masks, given, logprobs)
+    return record(state, given.lane[0], tokens), tokens, chances
+
+
+@program()
+def propose(state: SamplerState, logits: Array, orders: Array) -> Array:
+    """The tokens that `sample` would give with no masks. Only `record` makes them count."""
+    rows, count, vocab = logits.shape
+    allow_all = jnp.full((rows, count, -(-vocab // 8)), 0xFF, jnp.uint8)
+    given = Order(*jnp.moveaxis(orders, -1, 0))
+    tokens, _ = _sample_together(state, logits, allow_all, given, logprobs=False)
+    return tokens
+
+
+@program(donate="state")
+def record(state: SamplerState, lanes: Array, tokens: Array) -> SamplerState:
+    """Add `tokens [T, B]` to the replies of `lanes [B]`."""
+    is_due = tokens != NO_TOKEN
+    counts = state.counts.at[jnp.where(is_due, lanes, NO_LANE), tokens].add(1, mode="drop")
+    last = tokens[is_due.sum(0) - 1, jnp.arange(len(lanes))]
+    last_tokens = write_lanes(state.last_tokens, jnp.where(is_due[0], lanes, NO_LANE), last)
+    return state._replace(counts=counts, last_tokens=last_tokens)
+
+
+def _sample_in_rounds(
+    state: SamplerState, logits: Array, masks: Array, orders: Array
+) -> tuple[SamplerState, Array, Logprobs]:
+    """For a CPU. Each of the T rounds leaves out the rows that have parted from their drafts."""
 
     def sample_round(
         carry: tuple[SamplerState, Array], packed_orders: Array
@@ -141,8 +168,8 @@ def sample(
         state, agrees = carry
         orders = Order(*packed_orders.T)
         lanes = jnp.where(agrees, orders.lane, NO_LANE)
-        tokens, chances = sample_rows(state, logits, masks, orders._replace(lane=lanes))
-        state = _record(state, lanes, tokens)
+        tokens, chances = _sample_in_turn(state, logits, masks, orders._replace(lane=lanes))
+        state = record(state, lanes, tokens[None])
         is_due = lanes != NO_LANE
         agrees = is_due & (tokens == orders.draft)
         return (state, agrees), (jnp.where(is_due, tokens, NO_TOKEN), chances)
@@ -151,41 +178,10 @@ def sample(
     return state, *rounds
 
 
-@program()
-def propose(state: SamplerState, logits: Array, orders: Array) -> Array:
-    """The tokens that `sample` would give with no masks. Only `record` makes them count."""
-    rows, count, vocab = logits.shape
-    given = Order(*jnp.moveaxis(orders, -1, 0))
-    # The rounds work on a copy of the batch's own lanes, so there a row's lane is its index.
-    own_state = jax.tree.map(partial(read_lanes, lanes=given.lane[0]), state)
-    own_lanes = jnp.where(given.lane == NO_LANE, NO_LANE, given.row)
-    own_orders = jnp.stack(given._replace(lane=own_lanes), -1)
-    allow_all = jnp.full((rows, count, -(-vocab // 8)), 0xFF, jnp.uint8)
-    _, tokens, _ = sample(
-        own_state, logits, allow_all, own_orders, row_by_row=False, logprobs=False
-    )
-    return tokens
-
-
-@program(donate="state")
-def record(state: SamplerState, lanes: Array, tokens: Array) -> SamplerState:
-    """Add proposed `tokens [T, B]` to the replies of `lanes [B]`."""
-    for round_tokens in tokens:
-        state = _record(state, jnp.where(round_tokens == NO_TOKEN, NO_LANE, lanes), round_tokens)
-    return state
-
-
-def _record(state: SamplerState, lanes: Array, tokens: Array) -> SamplerState:
-    return state._replace(
-        counts=state.counts.at[lanes, tokens].add(1, mode="drop"),
-        last_tokens=write_lanes(state.last_tokens, lanes, tokens),
-    )
-
-
 def _sample_in_turn(
     state: SamplerState, logits: Array, masks: Array, orders: Order[Array]
 ) -> _Sampled:
-    """For a CPU, whose core one row keeps busy. Each row runs only its own stages."""
+    """One row keeps a CPU's core busy, and each runs only its own stages."""
     rows = len(orders.lane)
     stages = _stages_for(_settings_of(state, orders), orders)
     has_stages = jnp.asarray(stages.adjust | stages.random | stages.logprobs)
@@ -193,7 +189,9 @@ def _sample_in_turn(
     def with_stages(index: Array) -> _Sampled:
         order = Order(*jnp.stack(orders, 1)[index])
         settings = _settings_of(state, order)
-        return _sample_row(state, logits, masks, _stages_for(settings, order), settings, order)
+        at = (order.row, order.position)
+        stages = _stages_for(settings, order)
+        return _sample_row(state, stages, logits[at], masks[at], order, drafted=jnp.zeros(0))
 
     def likeliest(index: Array) -> _Sampled:
         return logits[orders.row[index], orders.position[index]].argmax(), _blank_logprobs(logits)
@@ -215,8 +213,10 @@ def _sample_in_turn(
 def _sample_together(
     state: SamplerState, logits: Array, masks: Array, orders: Order[Array], logprobs: bool
 ) -> _Sampled:
-    """For a GPU."""
-    settings = _settings_of(state, orders)
+    """For a GPU, which draws all the `orders [T, B]` at once.
+
+    A sample is due only if those before it gave the draft, so its penalties can count the draft.
+    """
     stages = _Stages(
         adjust=True,
         random=True,
@@ -225,7 +225,12 @@ def _sample_together(
         logprobs=logprobs,
         bits_at_once=_GPU_BITS_AT_ONCE,
     )
-    return jax.vmap(partial(_sample_row, state, logits, masks, stages))(settings, orders)
+    is_before = jnp.tri(len(orders.draft), k=-1, dtype=bool)[:, None]
+    drafted = jnp.where(is_before, orders.draft.T, NO_TOKEN)  # [T, B, T]
+    sample_all = jax.vmap(jax.vmap(partial(_sample_row, state, stages)))
+    tokens, chances = sample_all(logits.swapaxes(0, 1), masks.swapaxes(0, 1), orders, drafted)
+    has_parted = (is_before & (tokens != orders.draft).T).any(-1)
+    return jnp.where((orders.lane == NO_LANE) | has_parted, NO_TOKEN, tokens), chances
 
 
 def _settings_of(state: SamplerState, orders: Order[Array]) -> Settings[Array]:
@@ -253,20 +258,20 @@ def _stages_for(settings: Settings[Array], orders: Order[Array]) -> _Stages:
 
 def _sample_row(
     state: SamplerState,
-    logits: Array,
-    masks: Array,
     stages: _Stages,
-    settings: Settings[Array],
+    logits: Array,
+    mask: Array,
     order: Order[Array],
+    drafted: Array,
 ) -> _Sampled:
-    at = (order.row, order.position)
-    adjust = partial(_adjust, state, settings, order.lane, masks[at])
-    scores = _stage(stages.adjust, adjust, logits[at])
+    """`drafted` has the tokens of the reply that `state` does not count yet."""
+    settings = _settings_of(state, order)
+    scores = _stage(
+        stages.adjust, partial(_adjust, state, settings, order.lane, mask, drafted), logits
+    )
     scores = _stage(stages.random, partial(_perturb, stages, settings, order), scores)
     token = scores.argmax()
-    logprobs = _stage(
-        stages.logprobs, lambda _: _logprobs(logits[at], token), _blank_logprobs(logits)
-    )
+    logprobs = _stage(stages.logprobs, lambda _: _logprobs(logits, token), _blank_logprobs(logits))
     return token, logprobs
 
 
@@ -278,10 +283,17 @@ def _stage(runs: Array | bool, function: Callable[[Value], Value], x: Value) -> 
 
 
 def _adjust(
-    state: SamplerState, settings: Settings[Array], lane: Array, mask: Array, logits: Array
+    state: SamplerState,
+    settings: Settings[Array],
+    lane: Array,
+    mask: Array,
+    drafted: Array,
+    logits: Array,
 ) -> Array:
     """Apply the penalties, the bias and the mask."""
     counts = read_lanes(state.counts, lane)
+    for token in drafted:
+        counts += jnp.arange(len(logits)) == token
     in_reply = counts > 0
     repetition = settings.repetition_penalty
     penalised = jnp.where(logits > 0, logits / repetition, logits * repetition)
@@ -327,7 +339,9 @@ def _keep_top(probs: Array, weights: Array, enough: Array, bits_at_once: int) ->
         kept = _sums([jnp.where(bits >= candidate, weights, 0) for candidate in candidates])
         return threshold + unit * ((kept >= enough) & (kept > 0)).sum()
 
-    threshold = lax.fori_loop(0, _PROBABILITY_BITS // bits_at_once, add_digit, jnp.int32(0))
+    # A loop would cut a GPU's command buffer.
+    digits = _PROBABILITY_BITS // bits_at_once
+    threshold = lax.fori_loop(0, digits, add_digit, jnp.int32(0), unroll=bits_at_once > 1)
     return jnp.where(bits >= threshold, probs, 0)
 
 
