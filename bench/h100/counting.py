@@ -81,6 +81,9 @@ class Counter:
             return self._cost_of(called)
         if opcode in ("fusion", "fusion-start"):
             [fused] = self._called(instruction, "calls")
+            calls = [each for each in fused.instructions.values() if each.opcode == "custom-call"]
+            if calls:  # XLA points the call at slices of its operands, and copies nothing
+                return sum((self._cost(fused, call) for call in calls), Cost())
             return Cost(kernels=1, nbytes=self._fusion_bytes(fused))
         if 'custom_call_target="mosaic_gpu' in instruction.attributes:
             derived = self._derived_bytes(within, instruction)
