@@ -18,37 +18,32 @@ _PER_RANK = PartitionSpec(AXIS)  # type: ignore[no-untyped-call]
 _REPLICATED = PartitionSpec()  # type: ignore[no-untyped-call]
 
 Result = TypeVar("Result")
-Options = dict[str, Any]
+
+# When the arguments fill over 80% of a card, as the weights and the cache do, XLA takes it that
+# there is no memory for temporaries, and multiplies by some matrices twice. Sizing has reserved it.
+_COMPILER_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
 
 
 class Program(Generic[Result]):
     """A compiled function of arrays. Its keyword-only parameters are static."""
 
-    def __init__(
-        self, function: Callable[..., Result], donate: str | None, options: Options | None
-    ) -> None:
+    def __init__(self, function: Callable[..., Result], donate: str | None) -> None:
         parameters = signature(function).parameters.values()
         static = [each.name for each in parameters if each.kind is Parameter.KEYWORD_ONLY]
         self.function = function
-        self.options = options
         self.donated = [index for index, each in enumerate(parameters) if each.name == donate]
-        self.jitted = jax.jit(
-            function, static_argnames=static, donate_argnums=self.donated, compiler_options=options
-        )
+        jit = partial(jax.jit, function, static_argnames=static, donate_argnums=self.donated)
+        self.jitted = jit(compiler_options=_COMPILER_OPTIONS)
+        self._nested = jit()  # only the outermost program may have options
 
     def __call__(self, *arrays: Any, **static: Any) -> Result:
         """Call it from inside another program, which traces it only once for each shape."""
-        return cast(Result, self.jitted(*arrays, **static))
+        return cast(Result, self._nested(*arrays, **static))
 
 
-def program(
-    donate: str | None = None, options: Options | None = None
-) -> Callable[[Callable[..., Result]], Program[Result]]:
-    """Make a function a `Program`, which updates the parameter named `donate` in place.
-
-    One that has `options` for the compiler cannot be called from inside another.
-    """
-    return partial(Program, donate=donate, options=options)
+def program(donate: str | None = None) -> Callable[[Callable[..., Result]], Program[Result]]:
+    """Make a function a `Program`, which updates the parameter named `donate` in place."""
+    return partial(Program, donate=donate)
 
 
 class Mesh:
@@ -62,7 +57,7 @@ class Mesh:
     def run(self, program: Program[Result], *arrays: Any, **static: Any) -> Result:
         """Queue a program on every rank. An argument that is a NumPy array goes whole to each."""
         if self.tp_size == 1:
-            return program(*arrays, **static)
+            return cast(Result, program.jitted(*arrays, **static))
         return cast(Result, self.sharded(program, *arrays, **static)(*arrays))
 
     def sharded(self, program: Program[Any], *arrays: Any, **static: Any) -> Any:
@@ -115,4 +110,4 @@ def _shard_program(
     on_all_ranks = jax.shard_map(
         on_one_rank, mesh=mesh, in_specs=in_specs, out_specs=_PER_RANK, check_vma=False
     )
-    return jax.jit(on_all_ranks, donate_argnums=program.donated, compiler_options=program.options)
+    return jax.jit(on_all_ranks, donate_argnums=program.donated, compiler_options=_COMPILER_OPTIONS)

@@ -17,10 +17,6 @@ from ..weights.loader import Weights
 from . import decoder, mtp, sampler
 from .batch import Batch, Shape
 
-# When the arguments fill over 80% of a card, as these do, XLA takes it that there is no memory for
-# temporaries, and multiplies by some matrices twice. Sizing has reserved that memory.
-_NO_RECOMPUTING = {"xla_disable_hlo_passes": "rematerialization"}
-
 
 class States(NamedTuple):
     layers: list[LayerState]
@@ -35,7 +31,7 @@ class Outputs(NamedTuple):
     proposed: Array  # [T, B]
 
 
-@program(donate="states", options=_NO_RECOMPUTING)
+@program(donate="states")
 def decode(
     weights: Weights,
     states: States,
