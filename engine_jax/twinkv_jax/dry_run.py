@@ -19,6 +19,7 @@ from .kernels import Kernels
 from .mesh import Mesh, Program
 from .model import Model
 from .step import Stepper
+from .weights.joined import join_siblings
 from .weights.loader import Weights
 from .weights.packed import pack
 
@@ -42,6 +43,8 @@ class DryEngine:
         self._limits = limits
         self.mesh = _DryMesh()
         self.weights = abstract_weights(spec, limits.dtype)
+        if not kernels.cpu:
+            join_siblings(self.weights, self.mesh)
         model = Model(spec, self.weights, self.mesh, kernels, limits)
         cache = Cache(Sharding(spec, 1), self.mesh, limits, pages=limits.cache_tokens // PAGE)
         cache.reset()

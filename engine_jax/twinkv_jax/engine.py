@@ -50,7 +50,7 @@ class JaxEngine:
         else:
             weights = load_weights(files, sharding, mesh, limits.dtype)
         kernels = Kernels.choose(sharding.local, limits)
-        kernels.prepare_weights(weights)
+        kernels.prepare_weights(weights, mesh)
         self._model = Model(sharding.local, weights, mesh, kernels, limits)
         self._cache = Cache(sharding, mesh, limits, pages=limits.cache_bytes // self._page_bytes)
         self.reset()

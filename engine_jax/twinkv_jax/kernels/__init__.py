@@ -7,7 +7,7 @@ delta rule's keys and values), S tokens that are attended to.
 import logging
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,9 @@ from twinkv_common.model.spec import ModelSpec
 
 from ..cache.pool import PAGE, KvPool, read_lanes, write_lanes
 from ..device import kernel_choice
-from ..mesh import AXIS
+from ..mesh import AXIS, Mesh
+from ..weights.joined import join_siblings
+from ..weights.loader import Weights
 from ..weights.packed import Matrix, row_count, select, unpack
 from . import cpu
 from .cuda import cudnn, trials
@@ -91,8 +93,10 @@ class Kernels(NamedTuple):
     def uses(self, name: str) -> bool:
         return name in self.hopper
 
-    def prepare_weights(self, weights: Any) -> None:
+    def prepare_weights(self, weights: Weights, mesh: Mesh) -> None:
         """Call this once, when the weights are loaded."""
+        if not self.cpu:
+            join_siblings(weights, mesh)
         if self.native and not self.sharded:
             cpu.use_huge_pages(weights)
 

@@ -13,9 +13,10 @@ from twinkv_common.model.layers import Attention, Layer
 from ..cache.pool import PAGE, KvPool, LayerState, from_bits, to_bits
 from ..kernels import Kernels
 from ..mesh import program
+from ..weights.joined import ATTENTION_INPUTS
 from ..weights.packed import Tensors
 from .batch import Batch, join_tokens, split_tokens
-from .linear import linear
+from .linear import linear, linears
 from .norm import apply_norm
 from .rope import Rotation
 
@@ -59,8 +60,8 @@ def project(
 ) -> list[Heads]:
     """Each batch's heads, from their joined tokens."""
     products = [
-        split_tokens(linear(kernels, weights, f"{spec.name}.{name}", x), batches)
-        for name in ("q_proj", "k_proj", "v_proj")
+        split_tokens(product, batches)
+        for product in linears(kernels, weights, spec.name, ATTENTION_INPUTS, x)
     ]
     return [
         _heads(spec, weights, batch, q, k, v)

@@ -12,9 +12,10 @@ from ..kernels.xla import delta_gates
 from ..kernels.xla.delta import DeltaInputs
 from ..kernels.xla.delta_gates import GateWeights
 from ..kernels.xla.delta_gates import Projected as Projected
+from ..weights.joined import DELTA_GATES, DELTA_INPUTS
 from ..weights.packed import Tensors
 from .batch import Batch
-from .linear import linear
+from .linear import linear, linears
 
 if TYPE_CHECKING:
     from ..kernels.cuda.delta_commit import Updates
@@ -28,10 +29,9 @@ class Pending(NamedTuple):
 
 
 def project(spec: GatedDelta, kernels: Kernels, weights: Tensors, x: Array) -> Projected:
-    def product(name: str) -> Array:
-        return linear(kernels, weights, f"{spec.name}.in_proj_{name}", x)
-
-    return Projected(qkv=product("qkv"), z=product("z"), a=product("a"), b=product("b"))
+    qkv, z = linears(kernels, weights, spec.name, DELTA_INPUTS, x)
+    a, b = linears(kernels, weights, spec.name, DELTA_GATES, x)
+    return Projected(qkv=qkv, z=z, a=a, b=b)
 
 
 def mix(
