@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from twinkv_common.model.layers import GatedDelta
 from twinkv_common.model.sizing import Limits, round_up
 from twinkv_common.model.spec import ModelSpec
 
-from ..cache.pool import PAGE, KvPool, read_lanes, write_lanes
+from ..cache.pool import PAGE, KvPool, LayerState, read_lanes, write_lanes
 from ..device import kernel_choice
 from ..mesh import AXIS, Mesh
 from ..weights.joined import join_siblings
@@ -30,6 +31,7 @@ from .xla import delta as xla_delta
 from .xla import experts as xla_experts
 from .xla import matmul as xla_matmul
 from .xla import window as xla_window
+from .xla.delta_gates import GateWeights, Projected, Updates
 
 log = logging.getLogger("twinkv")
 
@@ -256,6 +258,34 @@ class Kernels(NamedTuple):
                 rule = partial(delta_chunks.delta_rule, interpret=self.interpret)
         outputs, advanced = rule(inputs, read_lanes(states, lanes))
         return outputs, write_lanes(states, lanes, advanced)
+
+    def decodes_delta(self, spec: GatedDelta, tokens: int) -> bool:
+        """Whether rows of so many tokens take `delta_decode`, and then `delta_commit`."""
+        if not self.uses("delta_decode"):
+            return False
+        from .cuda import delta_decode
+
+        return delta_decode.serves(spec, tokens)
+
+    def delta_decode(
+        self,
+        spec: GatedDelta,
+        weights: GateWeights,
+        state: LayerState,
+        projected: Projected,
+        lanes: Array,
+    ) -> tuple[Array, Array, Updates]:
+        """All of a layer's mixing: its output, the convolution's inputs, and the updates."""
+        from .cuda.delta_decode import mix
+
+        return mix(spec, weights, state, projected, lanes, interpret=self.interpret)
+
+    def delta_commit(
+        self, state: LayerState, conv_inputs: Array, updates: Updates, lanes: Array, counts: Array
+    ) -> LayerState:
+        from .cuda.delta_commit import commit
+
+        return commit(state, conv_inputs, updates, lanes, counts, interpret=self.interpret)
 
 
 @cache

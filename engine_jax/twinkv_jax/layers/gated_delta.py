@@ -1,6 +1,6 @@
 """Linear attention by the gated delta rule. Each lane keeps a matrix and a few recent inputs."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from jax import Array
 
@@ -10,22 +10,19 @@ from ..cache.pool import LayerState, read_lanes, write_lanes
 from ..kernels import Kernels
 from ..kernels.xla import delta_gates
 from ..kernels.xla.delta import DeltaInputs
-from ..kernels.xla.delta_gates import GateWeights
+from ..kernels.xla.delta_gates import GateWeights, Updates
 from ..kernels.xla.delta_gates import Projected as Projected
 from ..weights.joined import DELTA_GATES, DELTA_INPUTS
 from ..weights.packed import Tensors
 from .batch import Batch
 from .linear import linear, linears
 
-if TYPE_CHECKING:
-    from ..kernels.cuda.delta_commit import Updates
-
 
 class Pending(NamedTuple):
     """All that it takes to advance the state over a step's tokens."""
 
     conv_inputs: Array  # [B, kernel - 1 + T, conv_width]: the lane's and then the step's, as bits
-    rule: "DeltaInputs | Updates"  # Hopper's decode kernel leaves the latter
+    rule: DeltaInputs | Updates  # Hopper's decode kernel leaves the latter
 
 
 def project(spec: GatedDelta, kernels: Kernels, weights: Tensors, x: Array) -> Projected:
@@ -51,17 +48,14 @@ def mix(
         dt_bias=weights[f"{spec.name}.dt_bias"],
         norm=weights[spec.norm.weight_name],
     )
-    if kernels.uses("delta_decode"):
-        from ..kernels.cuda import delta_decode
-
-        if delta_decode.serves(spec, batch.tokens.shape[1]):
-            mixed, conv_inputs, updates = delta_decode.mix(
-                spec, gates, state, projected, batch.lanes, interpret=kernels.interpret
-            )
-            pending = Pending(conv_inputs, updates)
-            if tentative:
-                return mixed, state, pending
-            return mixed, commit(kernels, state, pending, batch), None
+    if kernels.decodes_delta(spec, tokens=batch.tokens.shape[1]):
+        mixed, conv_inputs, updates = kernels.delta_decode(
+            spec, gates, state, projected, batch.lanes
+        )
+        pending = Pending(conv_inputs, updates)
+        if tentative:
+            return mixed, state, pending
+        return mixed, commit(kernels, state, pending, batch), None
 
     earlier = read_lanes(state["conv_inputs"], batch.lanes)
     conv_inputs = delta_gates.join_conv_inputs(earlier, projected)
@@ -82,11 +76,7 @@ def commit(kernels: Kernels, state: LayerState, pending: Pending, batch: Batch) 
     if isinstance(rule, DeltaInputs):
         _, state = _advance(kernels, state, conv_inputs, rule, batch)
         return state
-    from ..kernels.cuda import delta_commit
-
-    return delta_commit.commit(
-        state, conv_inputs, rule, batch.lanes, batch.counts, interpret=kernels.interpret
-    )
+    return kernels.delta_commit(state, conv_inputs, rule, batch.lanes, batch.counts)
 
 
 def _advance(

@@ -20,7 +20,7 @@ from twinkv_common.model.spec import ModelSpec
 
 from ..xla import delta as xla_delta
 from ..xla.delta import DeltaInputs
-from .delta_layouts import COMPILER_PARAMS, HEAD, Registers, head_slice, trial_layers
+from .delta_layouts import COMPILER_PARAMS, HEAD, HeadRegisters, head_slice, trial_layers
 from .mosaic import Comparison, interpreter
 from .warpgroup import ROWS
 
@@ -66,7 +66,7 @@ def delta_rule(inputs: DeltaInputs, state: Array, *, interpret: bool) -> tuple[A
     )
     from_start = log_decay.cumsum(-1)
     group = heads // inputs.k.shape[2]
-    registers = Registers(interpret)
+    registers = HeadRegisters(interpret)
     squares = _like((*beta.shape, _CHUNK), jnp.float16)
     solve = plgpu.kernel(
         partial(_solve_chunk, registers, group),
@@ -125,7 +125,7 @@ def _tiles(*shape: int, dtype: Any = jnp.float16) -> Any:
 
 
 def _solve_chunk(
-    registers: Registers,
+    registers: HeadRegisters,
     group: int,
     *refs: Any,
     queries: Any,
@@ -160,7 +160,7 @@ def _solve_chunk(
     plgpu.wait_smem_to_gmem(0)
 
 
-def _invert(registers: Registers, triangle: Array, operands: Any) -> Array:
+def _invert(registers: HeadRegisters, triangle: Array, operands: Any) -> Array:
     """As `xla.delta.invert_unit_lower`. `operands` is room for two matrices."""
     # Two tokens first share a block when its size passes the highest bit in which they differ.
     apart = registers.indices(_CHUNK, 0) ^ registers.indices(_CHUNK, 1)
@@ -180,7 +180,7 @@ def _invert(registers: Registers, triangle: Array, operands: Any) -> Array:
 
 
 def _cross_chunks(
-    registers: Registers, group: int, *refs: Any, stages: _Chunk, result: Any, loaded: Any
+    registers: HeadRegisters, group: int, *refs: Any, stages: _Chunk, result: Any, loaded: Any
 ) -> None:
     """A block carries 64 of a head's values through every chunk.
 
@@ -232,7 +232,7 @@ def _cross_chunks(
 
 
 def _cross_chunk(
-    registers: Registers, chunk: _Chunk, from_start: Array, overall: Array, state: Array
+    registers: HeadRegisters, chunk: _Chunk, from_start: Array, overall: Array, state: Array
 ) -> tuple[Array, Array]:
     """The outputs `[V, C]`, and `state [V, K]` at the chunk's end."""
 

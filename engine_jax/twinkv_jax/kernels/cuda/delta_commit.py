@@ -1,6 +1,6 @@
 """Advances a gated delta layer's state in place, over the tokens kept of a `delta_decode` pass."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import Array, lax
@@ -8,16 +8,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ...cache.pool import LayerState
-from .delta_layouts import COMPILER_PARAMS, HEAD, KEY, MATRIX, VALUE, Registers, head_slice
+from ..xla.delta_gates import Updates
+from .delta_layouts import COMPILER_PARAMS, HEAD, KEY, MATRIX, VALUE, HeadRegisters, head_slice
 from .mosaic import interpreter
-
-
-class Updates(NamedTuple):
-    """Each token turns a head's matrix into `decay * matrix + outer(key, value)`."""
-
-    keys: Array  # [B, T, key heads * K]
-    values: Array  # [B, T, H * V]
-    decays: Array  # [B, T, H]
 
 
 def commit(
@@ -33,7 +26,7 @@ def commit(
     rows, _, heads = updates.decays.shape
     key_heads = updates.keys.shape[-1] // HEAD
     group = heads // key_heads
-    registers = Registers(interpret)
+    registers = HeadRegisters(interpret)
     matrices = jax.new_ref(state["matrix"], memory_space=plgpu.GMEM)
     lane_inputs = jax.new_ref(state["conv_inputs"], memory_space=plgpu.GMEM)
 

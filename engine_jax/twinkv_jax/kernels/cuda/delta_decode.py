@@ -28,8 +28,8 @@ from ...cache.pool import (
     write_lanes,
 )
 from ..xla import delta, delta_gates
-from ..xla.delta_gates import UNIT_EPS, GateWeights, Projected
-from .delta_commit import Updates, commit
+from ..xla.delta_gates import UNIT_EPS, GateWeights, Projected, Updates
+from .delta_commit import commit
 from .delta_layouts import (
     CHANNELS,
     COMPILER_PARAMS,
@@ -38,7 +38,7 @@ from .delta_layouts import (
     MATRIX,
     TOKENS,
     VALUE,
-    Registers,
+    HeadRegisters,
     head_slice,
     trial_layers,
 )
@@ -85,7 +85,7 @@ def mix(
         return jax.ShapeDtypeStruct((rows, *shape), dtype)  # type: ignore[no-untyped-call]
 
     kernel = plgpu.kernel(
-        partial(_mix_head, spec, Registers(interpret)),
+        partial(_mix_head, spec, HeadRegisters(interpret)),
         out_type=(
             result(count, value_width, dtype=float_type(bits)),
             result(window, spec.conv_width, dtype=bits.dtype),
@@ -107,7 +107,9 @@ def mix(
     return Outputs(mixed, conv_inputs, Updates(*updates))
 
 
-def _mix_head(spec: GatedDelta, registers: Registers, *refs: Any, window: Any, staged: Any) -> None:
+def _mix_head(
+    spec: GatedDelta, registers: HeadRegisters, *refs: Any, window: Any, staged: Any
+) -> None:
     lanes, matrices, lane_inputs = refs[:3]
     projected = Projected(*refs[3:7])
     weights = GateWeights(*refs[7:11])
@@ -184,7 +186,7 @@ def _mix_head(spec: GatedDelta, registers: Registers, *refs: Any, window: Any, s
         lax.fori_loop(0, count, token, matrix)
 
 
-def _convolve(registers: Registers, section: _Section, window: Any) -> Array:
+def _convolve(registers: HeadRegisters, section: _Section, window: Any) -> Array:
     """The convolution and SiLU. It leaves its inputs in `window`."""
     earlier, count = len(section.earlier), len(section.new)
     window[:earlier] = section.earlier

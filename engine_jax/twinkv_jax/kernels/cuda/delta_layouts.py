@@ -1,7 +1,6 @@
 """How the delta rule's kernels lay a head out in the registers of a block's 128 threads."""
 
 from dataclasses import replace
-from inspect import signature
 from typing import Any
 
 import jax.numpy as jnp
@@ -58,17 +57,8 @@ def trial_layers(spec: ModelSpec) -> list[GatedDelta]:
     return list(dict.fromkeys(layers))
 
 
-class Registers(Warpgroup):
+class HeadRegisters(Warpgroup):
     """More of a warpgroup's operations, which the delta rule needs."""
-
-    def cast(self, x: Array, layout: Any) -> Any:
-        return self._laid_out(x, layout)
-
-    def load(self, ref: Any, layout: Any) -> Any:
-        if self._is_plain:
-            return ref[...]
-        index = [()] if "idx" in signature(plgpu.load).parameters else []
-        return plgpu.load(ref, *index, layout=layout, optimized=False)
 
     def copy(self, source: Any, target: Any) -> None:
         """Copy `[T, HEAD]` to global memory."""

@@ -23,9 +23,9 @@ from ..xla import experts as xla_experts
 from ..xla import matmul as xla_matmul
 from . import product
 from .mosaic import Comparison
+from .panels import PANEL
 from .product import ALIGNMENT, Tiles
 from .product_trial import comparison, random_mlp, random_tokens
-from .registers import PANEL
 
 _TRIAL_EXPERTS = 4
 

@@ -13,8 +13,8 @@ from ..mlp import ACTIVATIONS, ActivationFunction, MlpMatrices
 from ..xla import matmul as xla_matmul
 from . import product
 from .mosaic import Comparison
+from .panels import PANEL
 from .product_trial import comparison, random_mlp, random_tokens
-from .registers import PANEL
 
 _TRIAL_INPUTS = 2048  # enough for the stages of shared memory to be used again
 

@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ...weights.packed import Matrix, product_type
 from ..mlp import ActivationFunction
 from .mosaic import interpreter
-from .registers import PANEL, WIDEST_SWIZZLE, Ref, Registers
+from .panels import PANEL, WIDEST_SWIZZLE, PanelRegisters, Ref
 from .unpacking import Form, Parts, form_of, parts_of, unpack_panel
 
 SMS = 132
@@ -141,7 +141,7 @@ def multiply(
         ring = _Ring(x_stages, panel_stages, barriers)
         _run_block(
             plan,
-            Registers(interpret),
+            PanelRegisters(interpret),
             activation,
             ring,
             output,
@@ -181,7 +181,7 @@ def _swizzled(shape: tuple[int, ...], dtype: Any, swizzle: int) -> Any:
 
 def _run_block(
     plan: Plan,
-    registers: Registers,
+    registers: PanelRegisters,
     activation: ActivationFunction | None,
     ring: _Ring,
     output: Ref,
@@ -240,7 +240,7 @@ def _run_block(
 
 def _accumulate(
     plan: Plan,
-    registers: Registers,
+    registers: PanelRegisters,
     ring: _Ring,
     x: Ref,
     panels: list[_Panel],

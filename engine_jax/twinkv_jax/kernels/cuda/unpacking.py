@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ...weights.packed import Fp8, Matrix, Packed
-from .registers import Ref, Registers
+from .panels import PanelRegisters, Ref
 
 _MANTISSA_BITS = 23
 _EXPONENT_BIAS = 127
@@ -47,7 +47,7 @@ def form_of(matrix: Matrix) -> Form:
 
 
 def unpack_panel(
-    registers: Registers, values: Ref, columns: slice, factors: list[Array], bits: int
+    registers: PanelRegisters, values: Ref, columns: slice, factors: list[Array], bits: int
 ) -> Array | Ref:
     """WGMMA's left operand, from columns of one group. A plain panel stays where it is."""
     if not factors:
@@ -55,7 +55,7 @@ def unpack_panel(
     if values.dtype == jnp.uint32:
         weights = _levels(registers, values, columns, bits)
     else:
-        weights = registers.load(values, columns).astype(jnp.float32)
+        weights = registers.load_part(values, columns).astype(jnp.float32)
     scales, *biases = [
         lax.broadcast_in_dim(factor.astype(jnp.float32), weights.shape, (0,)) for factor in factors
     ]
@@ -65,7 +65,7 @@ def unpack_panel(
     return weights.astype(jnp.bfloat16)
 
 
-def _levels(registers: Registers, words: Ref, columns: slice, bits: int) -> Array:
+def _levels(registers: PanelRegisters, words: Ref, columns: slice, bits: int) -> Array:
     """A GPU is slow to convert integers, so each level becomes part of a float's mantissa.
 
     The exponent is the one at which the level's lowest bit counts for 1. A thread holds two

@@ -5,6 +5,7 @@ The interpreter of older JAX knows neither register layouts nor a WGMMA with a t
 or one in registers. There, and only there, these are the same sums in plain JAX.
 """
 
+from inspect import signature
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 ROWS = 64  # of a WGMMA's result
 
 _INTERPRETS_REGISTERS = jax.__version_info__ >= (0, 12, 1)
+# Older JAX requires an index, and newer JAX takes none.
+_WHOLE: dict[str, Any] = {"idx": ()} if "idx" in signature(plgpu.load).parameters else {}
 
 
 class Warpgroup(NamedTuple):
@@ -25,15 +28,20 @@ class Warpgroup(NamedTuple):
     def _is_plain(self) -> bool:
         return self.interpret and not _INTERPRETS_REGISTERS
 
+    def load(self, source: Any, layout: Any) -> Any:
+        if self._is_plain:
+            return jnp.asarray(source[...])
+        return plgpu.load(source, **_WHOLE, layout=layout, optimized=False)
+
     def zeros(self, columns: int) -> Array:
-        return self._laid_out(jnp.zeros((ROWS, columns), jnp.float32), plgpu.Layout.WGMMA)
+        return self.cast(jnp.zeros((ROWS, columns), jnp.float32), plgpu.Layout.WGMMA)
 
     def per_row(self, value: float) -> Array:
-        return self._laid_out(jnp.full(ROWS, value, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
+        return self.cast(jnp.full(ROWS, value, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
 
     def indices(self, columns: int, axis: int) -> Array:
         iota = lax.broadcasted_iota(jnp.int32, (ROWS, columns), axis)
-        return self._laid_out(iota, plgpu.Layout.WGMMA)
+        return self.cast(iota, plgpu.Layout.WGMMA)
 
     def times_transposed(self, left: Any, right: Any) -> Array:
         """`left @ right.T`, both in shared memory. It returns once they have been read."""
@@ -61,7 +69,7 @@ class Warpgroup(NamedTuple):
         summed: Array = pl.run_state(multiply)(accumulator)
         return summed
 
-    def _laid_out(self, x: Array, layout: Any) -> Array:
+    def cast(self, x: Array, layout: Any) -> Array:
         if self._is_plain:
             return x
         laid_out: Array = plgpu.layout_cast(x, layout)

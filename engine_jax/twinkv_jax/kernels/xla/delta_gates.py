@@ -31,6 +31,14 @@ class GateWeights(NamedTuple):
     norm: Array  # [V]
 
 
+class Updates(NamedTuple):
+    """Each token turns a head's matrix into `decay * matrix + outer(key, value)`."""
+
+    keys: Array  # [B, T, key heads * K]
+    values: Array  # [B, T, H * V]
+    decays: Array  # [B, T, H]
+
+
 def join_conv_inputs(earlier: Array, projected: Projected) -> Array:
     """The convolution's inputs as bits: `earlier [B, kernel - 1, conv_width]`, then the step's."""
     # They are rounded before use, so that a result does not depend on where chunks end.

@@ -1,14 +1,8 @@
-"""A warpgroup's operations on a panel, which is 64 rows of a matrix, laid out as WGMMA needs.
-
-The interpreter of the oldest supported JAX knows no layouts, and no WGMMA from registers. There,
-and only there, each operation is the same sum in plain JAX.
-"""
+"""A warpgroup's operations on a panel, which is 64 rows of a matrix, laid out as WGMMA needs."""
 
 from collections.abc import Callable
-from inspect import signature
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -18,22 +12,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import vector
 
-PANEL = 64
+from .warpgroup import ROWS, Warpgroup
+
+PANEL = ROWS
 WIDEST_SWIZZLE = 128  # in bytes
 Ref = Any
 
 _WGMMA = plgpu.Layout.WGMMA
-# Older JAX requires an index, and newer JAX takes none.
-_WHOLE: dict[str, Any] = {"idx": ()} if "idx" in signature(plgpu.load).parameters else {}
 
 
-class Registers(NamedTuple):
-    interpret: bool
-
-    @property
-    def _is_plain(self) -> bool:
-        return self.interpret and jax.__version_info__ < (0, 12, 1)
-
+class PanelRegisters(Warpgroup):
     def with_accumulators(self, body: Callable[..., None], count: int, columns: int) -> None:
         """Calls `body` with `count` panels of zeros."""
         shape = (PANEL, columns)
@@ -56,17 +44,14 @@ class Registers(NamedTuple):
         plgpu.wgmma(accumulator, panel, x.transpose((1, 0)))
         plgpu.wgmma_wait(1)
 
-    def load(self, source: Ref, columns: slice) -> Array:
-        return self._load_part(source, columns, _WGMMA)
-
-    def load_column(self, source: Ref) -> Array:
+    def load_column(self, source: Ref) -> Any:
         """One value for each row of a panel."""
-        return self._load(source, _WGMMA.reduce(1))
+        return self.load(source, _WGMMA.reduce(1))
 
     def load_repeated(self, words: Ref, columns: slice, times: int) -> Array:
         """Each word, in 4 or 8 columns in a row."""
         layout = _word_layout(times)
-        loaded = self._load_part(words, columns, layout)
+        loaded = self.load_part(words, columns, layout)
         if self.interpret:
             return jnp.repeat(loaded, times, axis=1)
         shape = (PANEL, loaded.shape[1] * times)
@@ -92,17 +77,12 @@ class Registers(NamedTuple):
         else:
             target.transpose((1, 0))[...] = transposed
 
-    def _load_part(self, source: Ref, columns: slice, layout: Any) -> Array:
+    def load_part(self, source: Ref, columns: slice, layout: Any = _WGMMA) -> Array:
         """Swizzled memory can be sliced only into whole tiles. The compiler drops unused loads."""
         width = min(source.shape[1], WIDEST_SWIZZLE // source.dtype.itemsize)
         start = columns.start - columns.start % width
-        tile = self._load(source.at[:, start : start + width], layout)
+        tile: Array = self.load(source.at[:, start : start + width], layout)
         return tile[:, columns.start - start : columns.stop - start]
-
-    def _load(self, source: Ref, layout: Any) -> Array:
-        if self._is_plain:
-            return jnp.asarray(source[...])
-        return plgpu.load(source, **_WHOLE, layout=layout, optimized=False)
 
 
 def _word_layout(levels_per_word: int) -> Any:
