@@ -6,11 +6,14 @@ from ..load import Load
 
 
 def bytes_moved(operands: list[ArrayType], results: list[ArrayType], load: Load) -> int:
-    lanes, matrices, lane_inputs, qkv, z, a, b, convolution, a_log, dt_bias, norm = operands[:11]
+    _, matrices, lane_inputs, qkvz, ab, convolution, a_log, dt_bias, norm = operands[:9]
     lane_count, heads, _, head_size = matrices.shape
-    rows = lanes.shape[0]
-    all_channels = lane_inputs.nbytes // lane_count + qkv.nbytes // rows + convolution.nbytes
-    convolved = all_channels * heads * 3 * head_size // qkv.shape[-1]
-    gates = (z.nbytes + a.nbytes + b.nbytes) // rows + a_log.nbytes + dt_bias.nbytes
-    each_row = matrices.nbytes // lane_count + convolved + gates + heads * norm.nbytes
+    rows, tokens, _ = qkvz.shape
+    conv_width = lane_inputs.shape[-1]
+    projected_channel = tokens * qkvz.bits // 8
+    channel = (lane_inputs.nbytes // lane_count + convolution.nbytes) // conv_width
+    convolved = heads * 3 * head_size * (channel + projected_channel)
+    gates = heads * head_size * projected_channel + ab.nbytes // rows
+    each_row = matrices.nbytes // lane_count + convolved + gates
+    each_row += a_log.nbytes + dt_bias.nbytes + heads * norm.nbytes
     return min(load.rows, rows) * each_row + sum(result.nbytes for result in results)

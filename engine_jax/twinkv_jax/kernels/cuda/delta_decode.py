@@ -102,20 +102,22 @@ def mix(
         compiler_params=COMPILER_PARAMS,
         interpret=interpreter(interpret),
     )
+    # These are the two products that they were split from, so XLA copies nothing.
+    qkvz = jnp.concatenate([projected.qkv, projected.z], -1)
+    ab = jnp.concatenate([projected.a, projected.b], -1)
     with jax.named_scope("delta_decode"):
-        mixed, conv_inputs, *updates = kernel(lanes, state["matrix"], bits, *projected, *weights)
+        mixed, conv_inputs, *updates = kernel(lanes, state["matrix"], bits, qkvz, ab, *weights)
     return Outputs(mixed, conv_inputs, Updates(*updates))
 
 
 def _mix_head(
     spec: GatedDelta, registers: HeadRegisters, *refs: Any, window: Any, staged: Any
 ) -> None:
-    lanes, matrices, lane_inputs = refs[:3]
-    projected = Projected(*refs[3:7])
-    weights = GateWeights(*refs[7:11])
-    out = Outputs(refs[11], refs[12], Updates(*refs[13:]))
+    lanes, matrices, lane_inputs, qkvz, ab = refs[:5]
+    weights = GateWeights(*refs[5:9])
+    out = Outputs(refs[9], refs[10], Updates(*refs[11:]))
     queries, keys, values, gates = staged
-    count = projected.qkv.shape[1]
+    count = qkvz.shape[1]
     row, head = lax.axis_index("row"), lax.axis_index("head")
     group = spec.value_heads // spec.key_heads
     key_head = lax.div(head, group)
@@ -138,7 +140,7 @@ def _mix_head(
         sections = [
             _Section(
                 earlier=registers.load_tokens(lane_inputs.at[lane, :, each]),
-                new=registers.load_tokens(projected.qkv.at[row, :, each]),
+                new=registers.load_tokens(qkvz.at[row, :, each]),
                 taps=[
                     registers.load(weights.convolution.at[each, 0, tap], CHANNELS)
                     for tap in range(spec.kernel)
@@ -146,7 +148,7 @@ def _mix_head(
             )
             for each in channels
         ]
-        z = registers.load_tokens(projected.z.at[row, :, head_slice(head)])
+        z = registers.load_tokens(qkvz.at[row, :, head_slice(spec.conv_width // HEAD + head)])
         norm = registers.load(weights.norm, VALUE)
         a_log, dt_bias = weights.a_log[head], weights.dt_bias[head]
         matrix = registers.load(matrices.at[lane, head], MATRIX)
@@ -165,8 +167,8 @@ def _mix_head(
         gates[...] = z * _sigmoid(z)
 
         def token(t: Array, matrix: Array) -> Array:
-            decay = jnp.exp(-jnp.exp(a_log) * _softplus(projected.a[row, t, head] + dt_bias))
-            beta = _sigmoid(projected.b[row, t, head])
+            decay = jnp.exp(-jnp.exp(a_log) * _softplus(ab[row, t, head] + dt_bias))
+            beta = _sigmoid(ab[row, t, spec.value_heads + head])
             # A key is left as it is, and the factor that gives it unit length scales the value.
             key = registers.load(keys.at[t], KEY)
             unit = _inverse_length(key)
