@@ -22,7 +22,8 @@ from twinkv_jax.workspace import Memory, step_bytes
 from . import hlo
 from .counting import Cost, Counter
 from .steps import STEPS, AbstractEngine, Step
-from .target import BYTES_PER_SECOND, compile_call
+from .target import BYTES_PER_SECOND, CARDS
+from .tensor_parallel import stray_exchanges
 
 _MODELS = {"27B": CONFIG_27B, "35B-A3B": CONFIG_35B}
 _FORMATS = {
@@ -30,6 +31,8 @@ _FORMATS = {
     "fp8": Quantization(Packing(8, FP8_BLOCK, FP8), stored=True),
     "4bit": Quantization(Packing(4)),
 }
+
+_KINDS = ("decode", "verify", "prefill", "tensor-parallel")
 
 _MOST_BYTES = 1.25  # times the least
 _MOST_KERNELS_IN_27B = {"decode": 1200, "prefill": 4000}
@@ -65,7 +68,7 @@ class Compiler:
         by_signature = {call.signature: call for call in calls}
         for signature, times in Tally(call.signature for call in calls).items():
             if signature not in self._compiled:
-                compiled = compile_call(by_signature[signature])
+                compiled = by_signature[signature].compile()
                 text = compiled.as_text()
                 self._compiled[signature] = Compiled(text, hlo.parse(text), Memory.of(compiled))
             yield self._compiled[signature], times
@@ -108,6 +111,12 @@ def _misses(model: str, engine: AbstractEngine, step: Step, outcome: Outcome) ->
         yield f"{outcome.temporary_bytes >> 20} MiB of temporaries"
 
 
+def _check_exchanges(name: str, spec: ModelSpec) -> list[str]:
+    strays = stray_exchanges(spec)
+    print(f"{name}: {'; '.join(strays) or 'only activations and logits are exchanged'}")
+    return [f"{name}: {stray}" for stray in strays]
+
+
 def _print_largest(counter: Counter, times: int, least_bytes: int) -> None:
     for instruction, cost in counter.by_instruction():
         if cost.nbytes * times > least_bytes / 100:
@@ -134,7 +143,8 @@ def _print_largest(counter: Counter, times: int, least_bytes: int) -> None:
     "--step",
     "kinds",
     multiple=True,
-    type=click.Choice(["decode", "verify", "prefill"], case_sensitive=False),
+    default=_KINDS,
+    type=click.Choice(_KINDS, case_sensitive=False),
 )
 @click.option("--rows", type=click.Choice([1, 32]))
 @click.option(
@@ -158,9 +168,7 @@ def main(
     dump: Path | None,
 ) -> None:
     """Compile twinkv's steps for an H100, with no GPU. With no choice, all of them."""
-    steps = [
-        step for step in STEPS if step.kind in (kinds or [step.kind]) and rows in (None, step.rows)
-    ]
+    steps = [step for step in STEPS if step.kind in kinds and rows in (None, step.rows)]
     if dump:
         dump = dump.expanduser()
         dump.mkdir(parents=True, exist_ok=True)
@@ -208,6 +216,8 @@ def main(
                 if dump:
                     path = dump / f"{model}-{weights}-{step.kind}-{step.rows}.hlo"
                     path.write_text("\n".join(each.text for each, _ in programs))
+            if "tensor-parallel" in kinds and not fallback:
+                missed += _check_exchanges(f"{model} {weights} on {CARDS} cards", engine.spec)
     if missed and not fallback and not layers:
         sys.exit("past the budgets:\n  " + "\n  ".join(missed))
 

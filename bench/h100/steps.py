@@ -16,11 +16,11 @@ from twinkv_jax.kernels.cuda.trials import KERNELS
 from twinkv_jax.workspace import workspace_bytes
 
 from .load import Load
-from .target import MEMORY_BYTES, compile_call
+from .target import MEMORY_BYTES, devices
 
 _LANES = 32
-_SAMPLING = Sampling(temperature=1.0, top_k=20, top_p=0.95)  # the family's usual settings
-_DEVICE = Device(kind="cuda", name="H100", free_bytes=int(0.9 * MEMORY_BYTES), asynchronous=True)
+SAMPLING = Sampling(temperature=1.0, top_k=20, top_p=0.95)  # the family's usual settings
+DEVICE = Device(kind="cuda", name="H100", free_bytes=int(0.9 * MEMORY_BYTES), asynchronous=True)
 
 
 class Step(NamedTuple):
@@ -54,16 +54,17 @@ class AbstractEngine:
         kernels = Kernels.plain_gpu(self.limits)
         if hopper:
             kernels = kernels.with_hopper(frozenset(KERNELS))
-        self.workspace_bytes = workspace_bytes(self.spec, self.limits, kernels, compile_call)
+        self.workspace_bytes = workspace_bytes(self.spec, self.limits, kernels, devices())
         self.limits = self._limits(_LANES, self.workspace_bytes)
         limits_with = partial(self._limits, workspace=self.workspace_bytes)
-        self.default_limits = limits_with(default_lanes(_DEVICE, limits_with))
+        self.default_limits = limits_with(default_lanes(DEVICE, limits_with))
         # The steps are counted at their own lengths, even if the cache cannot hold them.
-        self._engine = DryEngine(self.spec, replace(self.limits, ctx=spec.max_positions), kernels)
+        unlimited = replace(self.limits, ctx=spec.max_positions)
+        self._engine = DryEngine(self.spec, unlimited, kernels, devices())
 
     def record(self, step: Step) -> Recorded:
         """The second of two such steps. The first allocates buffers, and waits for its drafts."""
-        self._engine.start(step.rows, step.context, _SAMPLING)
+        self._engine.start(step.rows, step.context, SAMPLING)
         mesh = self._engine.mesh
         for _ in range(2):
             mesh.forget()
@@ -71,7 +72,7 @@ class AbstractEngine:
         return Recorded(mesh.calls, len(mesh.waits))
 
     def _limits(self, lanes: int, workspace: int) -> Limits:
-        return size_for(self.spec, _DEVICE.reserving(workspace), lanes, speculate="auto")
+        return size_for(self.spec, DEVICE.reserving(workspace), lanes, speculate="auto")
 
     def _rows(self, step: Step) -> list[Row]:
         lanes = range(step.rows)

@@ -3,11 +3,9 @@
 from functools import cache
 from typing import Any
 
-import jax
 from jax.experimental import topologies
 
-from twinkv_jax.dry_run import Call, abstract
-
+CARDS = 8
 BYTES_PER_SECOND = 3_352_320_000_000
 MEMORY_BYTES = 84_942_979_072
 
@@ -38,17 +36,10 @@ gpu_device_info {{
 """
 
 
-def compile_call(call: Call) -> Any:
-    return compile_for_h100(call.program.jitted, *call.arrays, **call.static)
-
-
-def compile_for_h100(jitted: Any, *arrays: Any, **static: Any) -> Any:
-    """Only the shapes and types of the arrays are read."""
-    placed = jax.tree.map(lambda array: abstract(array.shape, array.dtype, _placement()), arrays)
-    return jitted.lower(*placed, **static).compile()
-
-
 @cache
-def _placement() -> jax.sharding.Sharding:
-    topology = topologies.get_topology_desc("h100", "cuda", target_config=_CONFIG, topology="1x1x1")
-    return jax.sharding.SingleDeviceSharding(topology.devices[0])
+def devices() -> list[Any]:
+    """One host's cards, for which programs can be compiled but not run."""
+    topology = topologies.get_topology_desc(
+        "h100", "cuda", target_config=_CONFIG, topology=f"1x1x{CARDS}"
+    )
+    return list(topology.devices)

@@ -25,7 +25,7 @@ from .weights.packed import pack
 
 
 class Call(NamedTuple):
-    program: Program[Any]
+    jitted: Any
     arrays: tuple[Any, ...]
     static: dict[str, Any]
 
@@ -33,20 +33,27 @@ class Call(NamedTuple):
     def signature(self) -> Hashable:
         """Calls with the same signature share a compiled program."""
         leaves, structure = jax.tree.flatten(self.arrays)
-        return self.program, structure, tuple(leaves), tuple(self.static.items())
+        return self.jitted, structure, tuple(leaves), tuple(self.static.items())
+
+    def compile(self) -> Any:
+        return self.jitted.lower(*self.arrays, **self.static).compile()
 
 
 class DryEngine:
-    """One device's worth of a model, with no weights. Every sample is token 0."""
+    """A model with no weights, on these devices or else JAX's own. Every sample is token 0."""
 
-    def __init__(self, spec: ModelSpec, limits: Limits, kernels: Kernels) -> None:
+    def __init__(
+        self, spec: ModelSpec, limits: Limits, kernels: Kernels, devices: Sequence[Any] = ()
+    ) -> None:
         self._limits = limits
-        self.mesh = _DryMesh()
-        self.weights = abstract_weights(spec, limits.dtype)
+        self.mesh = _DryMesh(limits.tp_size, devices)
+        sharding = Sharding(spec, limits.tp_size)
+        local_weights = abstract_weights(sharding.local, limits.dtype)
+        self.weights: Weights = jax.tree.map(self.mesh.replicate, local_weights)
         if not kernels.cpu:
             join_siblings(self.weights, self.mesh)
-        model = Model(spec, self.weights, self.mesh, kernels, limits)
-        cache = Cache(Sharding(spec, 1), self.mesh, limits, pages=limits.cache_tokens // PAGE)
+        model = Model(sharding.local, self.weights, self.mesh, kernels, limits)
+        cache = Cache(sharding, self.mesh, limits, pages=limits.cache_tokens // PAGE)
         cache.reset()
         self.stepper = Stepper(model, cache, limits, spec.vocab)
 
@@ -79,10 +86,11 @@ def abstract_weights(spec: ModelSpec, dtype: str) -> Weights:
 
 
 class _DryMesh(Mesh):
-    """One device that runs nothing."""
+    """Devices that run nothing."""
 
-    def __init__(self) -> None:
-        super().__init__(tp_size=1)
+    def __init__(self, tp_size: int, devices: Sequence[Any]) -> None:
+        super().__init__(tp_size, devices)
+        self._described = bool(devices)
         self.forget()
 
     def forget(self) -> None:
@@ -90,23 +98,37 @@ class _DryMesh(Mesh):
         self.waits: set[int] = set()  # for each wait, how many calls came before it
 
     def run(self, program: Program[Any], *arrays: Any, **static: Any) -> Any:
-        arrays = jax.tree.map(_abstract, arrays)
-        self.calls.append(Call(program, arrays, static))
-        return program.jitted.eval_shape(*arrays, **static)  # type: ignore[no-untyped-call]
+        placed = jax.tree.map(self._abstract, arrays)
+        call = Call(program.jitted, placed, static)
+        if self.tp_size > 1:
+            call = Call(self.sharded(program, *arrays, **static), placed, {})
+        self.calls.append(call)
+        return call.jitted.eval_shape(*call.arrays, **call.static)
 
     def replicate(self, array: np.ndarray) -> Any:
-        return _abstract(array)
+        length, *rest = array.shape
+        return abstract((self.tp_size * length, *rest), array.dtype)
 
     def first(self, array: Any) -> Any:
-        return _BoundForHost(self, array)
+        length, *rest = array.shape
+        return _BoundForHost(self, np.zeros((length // self.tp_size, *rest), array.dtype))
+
+    def _abstract(self, array: Any) -> Any:
+        """On JAX's own device it has no placement, so that the real step finds it compiled."""
+        placement: Any = None
+        if self.tp_size > 1 and not isinstance(array, np.ndarray | np.generic):
+            placement = self.placement
+        elif self.tp_size == 1 and self._described:
+            placement = jax.sharding.SingleDeviceSharding(self.devices[0])
+        return abstract(array.shape, array.dtype, placement)
 
 
 class _BoundForHost:
     """Reading it is a wait for the device, and gives zeros."""
 
-    def __init__(self, mesh: _DryMesh, array: Any) -> None:
+    def __init__(self, mesh: _DryMesh, zeros: np.ndarray) -> None:
         self._mesh = mesh
-        self._zeros = np.zeros(array.shape, array.dtype)
+        self._zeros = zeros
 
     def __array__(self, *arguments: object, **options: object) -> np.ndarray:
         self._mesh.waits.add(len(self._mesh.calls))
@@ -117,7 +139,3 @@ class _BoundForHost:
 
     def copy_to_host_async(self) -> None:
         pass
-
-
-def _abstract(array: Any) -> Any:
-    return abstract(array.shape, array.dtype)

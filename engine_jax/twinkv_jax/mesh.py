@@ -49,9 +49,9 @@ def program(donate: str | None = None) -> Callable[[Callable[..., Result]], Prog
 class Mesh:
     """The devices of the tensor-parallel ranks. Only the device thread uses it."""
 
-    def __init__(self, tp_size: int) -> None:
+    def __init__(self, tp_size: int, devices: Sequence[Any] = ()) -> None:
         self.tp_size = tp_size
-        self.devices = jax.devices()[:tp_size]
+        self.devices = (devices or jax.devices())[:tp_size]
         self.placement = NamedSharding(jax.sharding.Mesh(self.devices, (AXIS,)), _PER_RANK)
 
     def run(self, program: Program[Result], *arrays: Any, **static: Any) -> Result:

@@ -1,6 +1,7 @@
 """The memory that steps need beside the weights and the cache, read from compiled programs."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ from twinkv_common.model.sharding import Sharding
 from twinkv_common.model.sizing import Limits
 from twinkv_common.model.spec import ModelSpec
 
-from .dry_run import Call, DryEngine
+from .dry_run import DryEngine
 from .kernels import Kernels
 
 _MARGIN_BYTES = 256 << 20  # for the allocator's gaps, and the copies of checkpoints
@@ -32,14 +33,14 @@ class Memory(NamedTuple):
 def measure_workspace(spec: ModelSpec, limits: Limits) -> int:
     """For each rank. The whole model's programs stand in for a rank's, which are smaller."""
     kernels = Kernels.choose(Sharding(spec, limits.tp_size).local, limits)
-    return workspace_bytes(spec, limits, kernels._replace(sharded=False), _compile)
+    return workspace_bytes(spec, limits, kernels._replace(sharded=False))
 
 
 def workspace_bytes(
-    spec: ModelSpec, limits: Limits, kernels: Kernels, compile_call: Callable[[Call], Any]
+    spec: ModelSpec, limits: Limits, kernels: Kernels, devices: Sequence[Any] = ()
 ) -> int:
     """Enough for the largest step: a whole chunk, and a draft to check in every other lane."""
-    engine = DryEngine(spec, limits, kernels)
+    engine = DryEngine(spec, replace(limits, tp_size=1), kernels, devices)
     chunk = min(limits.chunk, limits.ctx)
     context = max(limits.ctx - max(chunk, 1 + limits.draft), 0)
     engine.start(limits.lanes, context, Sampling(logprobs=1))
@@ -52,7 +53,7 @@ def workspace_bytes(
     engine.step(rows)
 
     distinct = {call.signature: call for call in engine.mesh.calls}
-    memory = {signature: Memory.of(compile_call(call)) for signature, call in distinct.items()}
+    memory = {signature: Memory.of(call.compile()) for signature, call in distinct.items()}
     step = step_bytes([memory[call.signature] for call in engine.mesh.calls])
     # While it compiles, XLA tries its kernels for a product on a stand-in for the matrix.
     tuning = max(map(_array_bytes, jax.tree.leaves(engine.weights)))
@@ -63,10 +64,6 @@ def workspace_bytes(
 def step_bytes(programs: list[Memory]) -> int:
     """At most this: programs run in turn, and any output may last until the step is committed."""
     return max(each.temporaries for each in programs) + sum(each.outputs for each in programs)
-
-
-def _compile(call: Call) -> Any:
-    return call.program.jitted.lower(*call.arrays, **call.static).compile()
 
 
 def _array_bytes(array: Any) -> int:
