@@ -4,35 +4,24 @@ import math
 import sys
 from collections import Counter as Tally
 from collections.abc import Hashable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import click
 import jax
 
-from tests.support.configs import CONFIG_27B, CONFIG_35B
-from twinkv_common.model.families import read_config
-from twinkv_common.model.formats import FP8, FP8_BLOCK
-from twinkv_common.model.quantization import Packing, Quantization
 from twinkv_common.model.spec import ModelSpec
 from twinkv_jax.dry_run import Call
 from twinkv_jax.workspace import Memory, step_bytes
 
 from . import hlo
 from .counting import Cost, Counter
-from .steps import STEPS, AbstractEngine, Step
+from .models import FORMATS, MODELS, model_spec
+from .steps import KINDS, STEPS, AbstractEngine, Step
 from .target import BYTES_PER_SECOND, CARDS
 from .tensor_parallel import stray_exchanges
 
-_MODELS = {"27B": CONFIG_27B, "35B-A3B": CONFIG_35B}
-_FORMATS = {
-    "bfloat16": None,
-    "fp8": Quantization(Packing(8, FP8_BLOCK, FP8), stored=True),
-    "4bit": Quantization(Packing(4)),
-}
-
-_KINDS = ("decode", "verify", "prefill", "tensor-parallel")
+_KINDS = (*KINDS, "tensor-parallel")
 
 _MOST_BYTES = 1.25  # times the least
 _MOST_KERNELS_IN_27B = {"decode": 1200, "prefill": 4000}
@@ -72,11 +61,6 @@ class Compiler:
                 text = compiled.as_text()
                 self._compiled[signature] = Compiled(text, hlo.parse(text), Memory.of(compiled))
             yield self._compiled[signature], times
-
-
-def _spec(model: str, weights: str, layers: int | None) -> ModelSpec:
-    spec = replace(read_config(_MODELS[model]), quantization=_FORMATS[weights])
-    return replace(spec, layers=spec.layers[:layers])
 
 
 def _print_row(name: str, engine: AbstractEngine, step: Step, outcome: Outcome) -> None:
@@ -129,15 +113,15 @@ def _print_largest(counter: Counter, times: int, least_bytes: int) -> None:
     "--model",
     "models",
     multiple=True,
-    default=list(_MODELS),
-    type=click.Choice(list(_MODELS), case_sensitive=False),
+    default=list(MODELS),
+    type=click.Choice(list(MODELS), case_sensitive=False),
 )
 @click.option(
     "--format",
     "formats",
     multiple=True,
-    default=list(_FORMATS),
-    type=click.Choice(list(_FORMATS), case_sensitive=False),
+    default=list(FORMATS),
+    type=click.Choice(list(FORMATS), case_sensitive=False),
 )
 @click.option(
     "--step",
@@ -188,7 +172,7 @@ def main(
     missed = []
     for model in models:
         for weights in formats:
-            engine = AbstractEngine(_spec(model, weights, layers), hopper=not fallback)
+            engine = AbstractEngine(model_spec(model, weights, layers), hopper=not fallback)
             compiler = Compiler()
             limits = engine.default_limits
             print(
@@ -196,7 +180,7 @@ def main(
                 f" tokens and a cache of {limits.cache_tokens}"
             )
             for step in steps:
-                name = f"{model} {weights} {step.kind} {step.rows} x {step.context // 1000}k"
+                name = f"{model} {weights} {step.name}"
                 recorded = engine.record(step)
                 load = engine.load(step)
                 programs = list(compiler.programs(recorded.calls))

@@ -18,7 +18,7 @@ from twinkv_jax.workspace import workspace_bytes
 from .load import Load
 from .target import MEMORY_BYTES, devices
 
-_LANES = 32
+LANES = 32
 SAMPLING = Sampling(temperature=1.0, top_k=20, top_p=0.95)  # the family's usual settings
 DEVICE = Device(kind="cuda", name="H100", free_bytes=int(0.9 * MEMORY_BYTES), asynchronous=True)
 
@@ -28,7 +28,12 @@ class Step(NamedTuple):
     rows: int
     context: int
 
+    @property
+    def name(self) -> str:
+        return f"{self.kind} {self.rows} x {self.context // 1000}k"
 
+
+KINDS = ("decode", "verify", "prefill")
 STEPS = (
     Step("decode", rows=1, context=8192),
     Step("decode", rows=1, context=100_000),
@@ -50,12 +55,12 @@ class AbstractEngine:
 
     def __init__(self, spec: ModelSpec, hopper: bool) -> None:
         self.spec = replace(spec, mtp=True)
-        self.limits = self._limits(_LANES, workspace=0)
+        self.limits = self._limits(LANES, workspace=0)
         kernels = Kernels.plain_gpu(self.limits)
         if hopper:
             kernels = kernels.with_hopper(frozenset(KERNELS))
         self.workspace_bytes = workspace_bytes(self.spec, self.limits, kernels, devices())
-        self.limits = self._limits(_LANES, self.workspace_bytes)
+        self.limits = self._limits(LANES, self.workspace_bytes)
         limits_with = partial(self._limits, workspace=self.workspace_bytes)
         self.default_limits = limits_with(default_lanes(DEVICE, limits_with))
         # The steps are counted at their own lengths, even if the cache cannot hold them.
