@@ -57,7 +57,7 @@ class Compiler:
         by_signature = {call.signature: call for call in calls}
         for signature, times in Tally(call.signature for call in calls).items():
             if signature not in self._compiled:
-                compiled = by_signature[signature].compile()
+                compiled = by_signature[signature].lower().compile()
                 text = compiled.as_text()
                 self._compiled[signature] = Compiled(text, hlo.parse(text), Memory.of(compiled))
             yield self._compiled[signature], times

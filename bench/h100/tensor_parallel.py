@@ -34,8 +34,8 @@ def stray_exchanges(spec: ModelSpec) -> list[str]:
         ("all-gather", spec.vocab),
     }
     found = set()
-    for call in {call.signature: call for call in engine.mesh.calls}.values():
-        for computation in hlo.parse(call.compile().as_text()).computations.values():
+    for call in engine.mesh.distinct_calls():
+        for computation in hlo.parse(call.lower().compile().as_text()).computations.values():
             for each in computation.instructions.values():
                 if each.opcode.startswith(_COLLECTIVES) and not each.opcode.endswith("-done"):
                     kind = each.opcode.removesuffix("-start")

@@ -35,8 +35,8 @@ class Call(NamedTuple):
         leaves, structure = jax.tree.flatten(self.arrays)
         return self.jitted, structure, tuple(leaves), tuple(self.static.items())
 
-    def compile(self) -> Any:
-        return self.jitted.lower(*self.arrays, **self.static).compile()
+    def lower(self) -> Any:
+        return self.jitted.lower(*self.arrays, **self.static)
 
 
 class DryEngine:
@@ -52,10 +52,10 @@ class DryEngine:
         self.weights: Weights = jax.tree.map(self.mesh.replicate, local_weights)
         if not kernels.cpu:
             join_siblings(self.weights, self.mesh)
-        model = Model(sharding.local, self.weights, self.mesh, kernels, limits)
+        self.model = Model(sharding.local, self.weights, self.mesh, kernels, limits)
         cache = Cache(sharding, self.mesh, limits, pages=limits.cache_tokens // PAGE)
         cache.reset()
-        self.stepper = Stepper(model, cache, limits, spec.vocab)
+        self.stepper = Stepper(self.model, cache, limits, spec.vocab)
 
     def start(self, lanes: int, context: int, settings: Sampling) -> None:
         """Give so many lanes a context, and room to grow as far as the limits allow."""
@@ -96,6 +96,9 @@ class _DryMesh(Mesh):
     def forget(self) -> None:
         self.calls: list[Call] = []
         self.waits: set[int] = set()  # for each wait, how many calls came before it
+
+    def distinct_calls(self) -> list[Call]:
+        return list({call.signature: call for call in self.calls}.values())
 
     def run(self, program: Program[Any], *arrays: Any, **static: Any) -> Any:
         placed = jax.tree.map(self._abstract, arrays)

@@ -20,6 +20,7 @@ from .cache.store import Cache
 from .kernels import Kernels
 from .mesh import Mesh
 from .model import Model
+from .precompile import compile_steps
 from .step import Stepper
 from .weights.loader import load_weights
 from .weights.random import random_weights
@@ -71,6 +72,10 @@ class JaxEngine:
         gc.collect()  # JAX lets go of the host memory behind a CPU's arrays only then
 
     def warm_up(self) -> None:
+        if not self._model.kernels.cpu:
+            self._cache.free()
+            compile_steps(self._spec, self._limits, self._model.kernels)
+            self.reset()
         sequence = self.open(None, 0, 2 + self._limits.draft)
         self.start(0, sequence, None, Sampling(), [], [])
         with self._model.compiling():

@@ -13,6 +13,7 @@ from twinkv_common.model.spec import ModelSpec
 
 from .dry_run import DryEngine
 from .kernels import Kernels
+from .weights.loader import Weights
 
 _MARGIN_BYTES = 256 << 20  # for the allocator's gaps, and the copies of checkpoints
 
@@ -52,13 +53,16 @@ def workspace_bytes(
         ]
     engine.step(rows)
 
-    distinct = {call.signature: call for call in engine.mesh.calls}
-    memory = {signature: Memory.of(call.compile()) for signature, call in distinct.items()}
+    distinct = engine.mesh.distinct_calls()
+    memory = {call.signature: Memory.of(call.lower().compile()) for call in distinct}
     step = step_bytes([memory[call.signature] for call in engine.mesh.calls])
-    # While it compiles, XLA tries its kernels for a product on a stand-in for the matrix.
-    tuning = max(map(_array_bytes, jax.tree.leaves(engine.weights)))
     sampler = sum(map(_array_bytes, engine.stepper.sampler_state))
-    return max(step, tuning // limits.tp_size) + sampler + _MARGIN_BYTES
+    return max(step, tuning_bytes(engine.weights, limits.tp_size)) + sampler + _MARGIN_BYTES
+
+
+def tuning_bytes(weights: Weights, tp_size: int) -> int:
+    """While it compiles, XLA tries its kernels for a product on a stand-in for the matrix."""
+    return max(map(_array_bytes, jax.tree.leaves(weights))) // tp_size
 
 
 def step_bytes(programs: list[Memory]) -> int:

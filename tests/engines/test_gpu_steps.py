@@ -147,6 +147,17 @@ def test_nothing_compiles_after_the_warm_up(backend, caplog):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("tp_size", [1, 2])
+def test_the_warm_up_finds_the_steps_that_were_compiled_side_by_side(tp_size, caplog):
+    engine, _ = load_engine("hopper-steps", source_of("qwen3_5"), tp_size=tp_size)
+    jax.clear_caches()
+    with jax.log_compiles():  # in this thread alone
+        engine.warm_up()
+    # What is left are the few programs that make and copy states.
+    assert 0 < caplog.text.count("Finished XLA compilation") <= 8
+
+
+@pytest.mark.slow
 def test_two_ranks_take_the_same_steps():
     engine, _ = load_engine("hopper-steps", source_of("qwen3_5"), tp_size=2)
     reference, _ = empty_engine("jax", "qwen3_5")

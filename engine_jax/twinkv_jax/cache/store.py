@@ -36,10 +36,13 @@ class Cache:
         self.layers: list[LayerState] = []
         self.mtp: LayerState = {}  # empty unless the MTP head is loaded
 
-    def reset(self) -> None:
-        """Allocate the arrays. Any old ones are freed first, as both would not fit."""
+    def free(self) -> None:
         self.layers = [{} for _ in self.spec.layers]
         self.mtp = {}
+
+    def reset(self) -> None:
+        """Allocate the arrays. Any old ones are freed first, as both would not fit."""
+        self.free()
         states = self.mesh.run(
             empty_states,
             spec=self.spec,
