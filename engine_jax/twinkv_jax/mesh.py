@@ -19,9 +19,13 @@ _REPLICATED = PartitionSpec()  # type: ignore[no-untyped-call]
 
 Result = TypeVar("Result")
 
-# When the arguments fill over 80% of a card, as the weights and the cache do, XLA takes it that
-# there is no memory for temporaries, and multiplies by some matrices twice. Sizing has reserved it.
-_COMPILER_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
+_HARMFUL_PASSES = (
+    # When the weights and the cache fill over 80% of a card, this multiplies by some matrices twice
+    # to save temporaries, which sizing has reserved.
+    "rematerialization",
+    "dot-merger",  # this copies matrices that share an input into one, at every step
+)
+_COMPILER_OPTIONS = {"xla_disable_hlo_passes": ",".join(_HARMFUL_PASSES)}
 
 
 class Program(Generic[Result]):
