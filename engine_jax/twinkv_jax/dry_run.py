@@ -19,7 +19,7 @@ from .kernels import Kernels
 from .mesh import Mesh, Program
 from .model import Model
 from .step import Stepper
-from .weights.joined import join_siblings
+from .weights.joined import load_tensors
 from .weights.loader import Weights
 from .weights.packed import pack
 
@@ -48,10 +48,7 @@ class DryEngine:
         self._limits = limits
         self.mesh = _DryMesh(limits.tp_size, devices)
         sharding = Sharding(spec, limits.tp_size)
-        local_weights = abstract_weights(sharding.local, limits.dtype)
-        self.weights: Weights = jax.tree.map(self.mesh.replicate, local_weights)
-        if not kernels.cpu:
-            join_siblings(self.weights, self.mesh)
+        self.weights = _abstract_weights(sharding.local, limits.dtype, self.mesh, kernels)
         self.model = Model(sharding.local, self.weights, self.mesh, kernels, limits)
         cache = Cache(sharding, self.mesh, limits, pages=limits.cache_tokens // PAGE)
         cache.reset()
@@ -76,12 +73,19 @@ def abstract(shape: tuple[int, ...], dtype: Any, sharding: Any = None) -> Any:
     return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)  # type: ignore[no-untyped-call]
 
 
-def abstract_weights(spec: ModelSpec, dtype: str) -> Weights:
-    tensors: dict[str, Any] = {}
-    for name, weight in spec.weights.items():
-        tensors[name] = abstract(weight.shape, dtype if weight.role == "matrix" else jnp.float32)
-        if name in spec.packings:
-            tensors[name] = pack.eval_shape(tensors[name], spec.packings[name])  # type: ignore[no-untyped-call]
+def abstract_tensor(spec: ModelSpec, name: str, dtype: str) -> Any:
+    weight = spec.weights[name]
+    tensor = abstract(weight.shape, dtype if weight.role == "matrix" else jnp.float32)
+    if name in spec.packings:
+        return pack.eval_shape(tensor, spec.packings[name])  # type: ignore[no-untyped-call]
+    return tensor
+
+
+def _abstract_weights(spec: ModelSpec, dtype: str, mesh: Mesh, kernels: Kernels) -> Weights:
+    def on_every_rank(name: str) -> Any:
+        return jax.tree.map(mesh.replicate, abstract_tensor(spec, name, dtype))
+
+    tensors = load_tensors(spec, mesh, on_every_rank, join=kernels.joins_matrices)
     return Weights.arrange(spec, tensors)
 
 

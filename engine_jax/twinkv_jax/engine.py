@@ -46,12 +46,12 @@ class JaxEngine:
         self.copied_tokens = 0  # of KV, so far
 
         mesh = Mesh(limits.tp_size)
-        if spec.random_weights:
-            weights = random_weights(sharding, mesh, limits.dtype)
-        else:
-            weights = load_weights(files, sharding, mesh, limits.dtype)
         kernels = Kernels.choose(sharding.local, limits)
-        kernels.prepare_weights(weights, mesh)
+        if spec.random_weights:
+            weights = random_weights(sharding, mesh, limits.dtype, join=kernels.joins_matrices)
+        else:
+            weights = load_weights(files, sharding, mesh, limits.dtype, join=kernels.joins_matrices)
+        kernels.prepare_weights(weights)
         self._model = Model(sharding.local, weights, mesh, kernels, limits)
         self._cache = Cache(sharding, mesh, limits, pages=limits.cache_bytes // self._page_bytes)
         self.reset()

@@ -1,5 +1,7 @@
 """How a GPU's steps are put together, checked on the CPU against the CPU's own steps."""
 
+import re
+import weakref
 from functools import cache
 
 import jax
@@ -19,6 +21,9 @@ from tests.support.models import (
     source_of,
 )
 from twinkv_common.engine import Row, Sampling, run_step
+from twinkv_jax.mesh import Mesh
+from twinkv_jax.weights.joined import load_tensors
+from twinkv_server.model_files import ModelFiles
 
 
 @cache
@@ -74,6 +79,24 @@ def test_decodes_ride_with_a_chunk_and_each_equals_a_cold_run(name, draft, monke
         consumed = prompts[row.lane] + row.tokens[: len(row.tokens) - row.drafted]
         same(samples[0].logits, cold(reference, consumed))
         same(feed(engine, row.lane, [7]), cold(reference, [*consumed, 7]))
+
+
+def test_siblings_are_joined_before_the_next_tensor_takes_memory():
+    """Holes between the weights would be lost to the cache, which sizing does not expect."""
+    spec = ModelFiles.find(source_of("qwen3_5")).spec
+    loaded = []
+    alive_beside_the_kept = []
+
+    def load(name):
+        alive_beside_the_kept.append(sum(each() is not None for each in loaded))
+        tensor = jax.numpy.zeros(spec.weights[name].shape)
+        if re.search(r"in_proj_|[qkv]_proj", name):
+            loaded.append(weakref.ref(tensor))
+        return tensor
+
+    tensors = load_tensors(spec, Mesh(1), load, join=True)
+    assert tensors["layers.3.self_attn.q_proj+k_proj+v_proj"].rows == (128, 32, 32)
+    assert max(alive_beside_the_kept) == 2  # the queries' and the keys', as the values' load
 
 
 def speculate(engine, steps):

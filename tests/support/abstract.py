@@ -12,10 +12,11 @@ from twinkv_common.model.families import read_config
 from twinkv_common.model.sharding import Sharding
 from twinkv_jax.cache import store
 from twinkv_jax.cache.pool import PAGE
-from twinkv_jax.dry_run import abstract_weights
+from twinkv_jax.dry_run import abstract_tensor
 from twinkv_jax.layers import decoder, mtp, sampler
 from twinkv_jax.layers.batch import Shape, pack_batch
 from twinkv_jax.mesh import Mesh, Program
+from twinkv_jax.weights.loader import Weights
 
 SPEC = replace(read_config(CONFIG_27B), mtp=True)
 LANES = 4
@@ -41,7 +42,8 @@ def integers(*shape):
 
 def find_call(name, spec, vocab, kernels, ctx, shape):
     """One of the programs, with its arguments for one rank. `vocab` is the whole model's."""
-    ends, layer_weights, mtp_weights = abstract_weights(spec, "bfloat16")
+    tensors = {name: abstract_tensor(spec, name, "bfloat16") for name in spec.weights}
+    ends, layer_weights, mtp_weights = Weights.arrange(spec, tensors)
     model = {"spec": spec, "kernels": kernels}
     pages = ctx // PAGE
     states = call(store.empty_states, spec=spec, pages=2 * pages, lanes=LANES, itemsize=2).outputs()

@@ -7,7 +7,7 @@ delta rule's keys and values), S tokens that are attended to.
 import logging
 from collections.abc import Callable
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,7 @@ from twinkv_common.model.spec import ModelSpec
 
 from ..cache.pool import PAGE, KvPool, LayerState, read_lanes, write_lanes
 from ..device import kernel_choice
-from ..mesh import AXIS, Mesh
-from ..weights.joined import join_siblings
-from ..weights.loader import Weights
+from ..mesh import AXIS
 from ..weights.packed import Matrix, row_count, select, unpack
 from . import cpu
 from .cuda import cudnn, trials
@@ -95,10 +93,13 @@ class Kernels(NamedTuple):
     def uses(self, name: str) -> bool:
         return name in self.hopper
 
-    def prepare_weights(self, weights: Weights, mesh: Mesh) -> None:
+    @property
+    def joins_matrices(self) -> bool:
+        """A GPU pays for each product that it launches."""
+        return not self.cpu
+
+    def prepare_weights(self, weights: Any) -> None:
         """Call this once, when the weights are loaded."""
-        if not self.cpu:
-            join_siblings(weights, mesh)
         if self.native and not self.sharded:
             cpu.use_huge_pages(weights)
 
@@ -293,4 +294,6 @@ def _for_this_card(plain: Kernels, spec: ModelSpec, dtype: str, *, tuned: bool) 
     """Sizing and the engine both ask, and the trials are slow."""
     kernels = plain.tuned(spec, dtype) if tuned else plain
     log.info("kernels: %s", ", ".join(sorted(kernels.hopper)) or "plain XLA")
+    if tuned and dtype != "bfloat16":
+        log.info("the kernels for attention and matrices need --dtype bfloat16")
     return kernels

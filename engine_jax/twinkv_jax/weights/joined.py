@@ -1,13 +1,17 @@
 """Joins matrices that multiply the same input, so that a GPU launches one product for them."""
 
-from collections.abc import Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from twinkv_common.model.spec import ModelSpec
+
 from ..mesh import Mesh, program
-from .loader import Weights
 from .packed import Matrix, Tensors, row_count
 
 ATTENTION_INPUTS = ("q_proj", "k_proj", "v_proj")
@@ -28,25 +32,43 @@ def joined_name(module: str, members: Sequence[str]) -> str:
     return f"{module}.{'+'.join(members)}"
 
 
-def join_siblings(weights: Weights, mesh: Mesh) -> None:
-    """Replace the siblings in each layer, if they are packed alike.
+def load_tensors(spec: ModelSpec, mesh: Mesh, load: Callable[[str], Any], *, join: bool) -> Tensors:
+    """Every declared tensor, with siblings joined if they are packed alike.
 
-    The MTP head's stay apart, since most passes need only its keys and values.
+    Siblings are joined as soon as they are loaded, so that the next ones take their memory. Later,
+    they would leave holes of gigabytes that the cache could not use.
     """
-    for tensors in weights.layers:
+    groups = defaultdict(list)
+    for name in spec.weights:
+        groups[_group_of(name) if join else name].append(name)
+
+    def size(group: str) -> int:
+        return sum(math.prod(spec.weights[name].shape) for name in groups[group])
+
+    tensors = {}
+    # The largest go first, while there is most memory for their copies.
+    for group in sorted(groups, key=size, reverse=True):
+        loaded = {name: load(name) for name in groups[group]}
+        if len(loaded) > 1 and len(set(map(_form, loaded.values()))) == 1:
+            loaded = {group: mesh.run(_join, [loaded[name] for name in _member_names(group)])}
+        # Waiting frees these tensors' temporary copies before the next are read.
+        tensors |= jax.block_until_ready(loaded)  # type: ignore[no-untyped-call]
+    return tensors
+
+
+def _group_of(name: str) -> str:
+    """The MTP head's matrices stay apart, since most passes need only its keys and values."""
+    if name.startswith("layers.") and name.endswith(".weight"):
+        module, _, member = name.removesuffix(".weight").rpartition(".")
         for members in (ATTENTION_INPUTS, DELTA_INPUTS, DELTA_GATES):
-            suffix = f".{members[0]}.weight"
-            for module in [name.removesuffix(suffix) for name in tensors if name.endswith(suffix)]:
-                _join_members(tensors, module, members, mesh)
+            if member in members:
+                return joined_name(module, members)
+    return name
 
 
-def _join_members(tensors: Tensors, module: str, members: Sequence[str], mesh: Mesh) -> None:
-    names = [f"{module}.{member}.weight" for member in members]
-    if len({_form(tensors[name]) for name in names}) > 1:
-        return
-    joined = mesh.run(_join, [tensors.pop(name) for name in names])
-    # Waiting frees the members before the next layer's are copied.
-    tensors[joined_name(module, members)] = jax.block_until_ready(joined)  # type: ignore[no-untyped-call]
+def _member_names(group: str) -> list[str]:
+    module, _, members = group.rpartition(".")
+    return [f"{module}.{member}.weight" for member in members.split("+")]
 
 
 def _form(matrix: Matrix) -> object:

@@ -1,6 +1,5 @@
 """Loads the weights that a model declares onto the devices, one tensor at a time."""
 
-import math
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from twinkv_common.model.tensors import Weight
 from ..mesh import Mesh
 from .files import WeightFiles
 from .gpu_formats import read_packed
+from .joined import load_tensors
 from .packed import Matrix, Packed, Tensors, pack
 
 _PACKED_PARTS = ("weight", "qweight", "weight_packed")  # each format's name for a matrix's levels
@@ -60,13 +60,11 @@ def under(prefix: str, tensors: Tensors) -> Tensors:
     }
 
 
-def load_weights(files: list[Path], sharding: Sharding, mesh: Mesh, dtype: str) -> Weights:
+def load_weights(
+    files: list[Path], sharding: Sharding, mesh: Mesh, dtype: str, *, join: bool = False
+) -> Weights:
     loader = _Loader(WeightFiles(files), sharding, mesh, dtype)
-    declared = sharding.spec.weights
-    # The largest go first, while there is most memory for their copies.
-    names = sorted(declared, key=lambda name: -math.prod(declared[name].shape))
-    tensors = {name: loader.load(name, declared[name]) for name in names}
-    return Weights.arrange(sharding.spec, tensors)
+    return Weights.arrange(sharding.spec, load_tensors(sharding.spec, mesh, loader.load, join=join))
 
 
 def _gpu_packing(spec: ModelSpec) -> Packing | None:
@@ -86,18 +84,16 @@ class _Loader:
         self._to_pack = sharding.spec.packed_at_load()
         self._gpu_packing = _gpu_packing(sharding.spec)
 
-    def load(self, name: str, weight: Weight) -> Any:
+    def load(self, name: str) -> Any:
+        weight = self._sharding.spec.weights[name]
         module = name.removesuffix(".weight")
         if weight.role != "matrix" or self._files.is_plain(name):
-            loaded = self._place(name, self._read_plain(name, weight), self._to_pack.get(name))
-        elif self._gpu_packing:
-            loaded = self._load_gpu_format(name, weight, self._gpu_packing)
-        elif name in self._files and f"{module}.scales" in self._files:
-            loaded = self._load_affine(module, weight)
-        else:
-            raise self._unreadable(name)
-        # Waiting frees this tensor's temporary copies before the next is read.
-        return jax.block_until_ready(loaded)  # type: ignore[no-untyped-call]
+            return self._place(name, self._read_plain(name, weight), self._to_pack.get(name))
+        if self._gpu_packing:
+            return self._load_gpu_format(name, weight, self._gpu_packing)
+        if name in self._files and f"{module}.scales" in self._files:
+            return self._load_affine(module, weight)
+        raise self._unreadable(name)
 
     def _read_plain(self, name: str, weight: Weight) -> np.ndarray:
         tensor = self._files.read(name)

@@ -18,6 +18,7 @@ from twinkv_common.model.spec import ModelSpec
 from twinkv_common.model.tensors import Weight
 
 from ..mesh import Mesh
+from .joined import load_tensors
 from .loader import Weights
 from .packed import pack
 
@@ -26,13 +27,10 @@ _BLOCK_OUTPUTS = ("o_proj.weight", "out_proj.weight", "down_proj.weight")
 _DRAWN_AT_ONCE = 1 << 24  # numbers, as each needs several times its size while it is drawn
 
 
-def random_weights(sharding: Sharding, mesh: Mesh, dtype: str) -> Weights:
+def random_weights(sharding: Sharding, mesh: Mesh, dtype: str, *, join: bool = False) -> Weights:
     """The same model at every start, over any number of ranks."""
-    declared = sharding.spec.weights
-    # The largest go first, while there is most memory for their copies.
-    names = sorted(declared, key=lambda name: -math.prod(declared[name].shape))
-    tensors = {name: _make(name, sharding, mesh, dtype) for name in names}
-    return Weights.arrange(sharding.spec, tensors)
+    make = partial(_make, sharding=sharding, mesh=mesh, dtype=dtype)
+    return Weights.arrange(sharding.spec, load_tensors(sharding.spec, mesh, make, join=join))
 
 
 def _make(name: str, sharding: Sharding, mesh: Mesh, dtype: str) -> Any:
@@ -44,11 +42,8 @@ def _make(name: str, sharding: Sharding, mesh: Mesh, dtype: str) -> Any:
 
     packing = sharding.spec.packings.get(name)
     if packing:
-        placed = mesh.place(part_for, partial(pack, packing=packing))
-    else:
-        placed = mesh.place(part_for)
-    # Waiting frees this tensor's temporary copies before the next is made.
-    return jax.block_until_ready(placed)  # type: ignore[no-untyped-call]
+        return mesh.place(part_for, partial(pack, packing=packing))
+    return mesh.place(part_for)
 
 
 def _tensor(name: str, spec: ModelSpec, dtype: str) -> Array:
