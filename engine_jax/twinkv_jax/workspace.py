@@ -1,7 +1,6 @@
 """The memory that steps need beside the weights and the cache, read from compiled programs."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -32,16 +31,16 @@ class Memory(NamedTuple):
 
 
 def measure_workspace(spec: ModelSpec, limits: Limits) -> int:
-    """For each rank. The whole model's programs stand in for a rank's, which are smaller."""
+    """For each rank."""
     kernels = Kernels.choose(Sharding(spec, limits.tp_size).local, limits)
-    return workspace_bytes(spec, limits, kernels._replace(sharded=False))
+    return workspace_bytes(spec, limits, kernels)
 
 
 def workspace_bytes(
     spec: ModelSpec, limits: Limits, kernels: Kernels, devices: Sequence[Any] = ()
 ) -> int:
     """Enough for the largest step: a whole chunk, and a draft to check in every other lane."""
-    engine = DryEngine(spec, replace(limits, tp_size=1), kernels, devices)
+    engine = DryEngine(spec, limits, kernels, devices)
     chunk = min(limits.chunk, limits.ctx)
     context = max(limits.ctx - max(chunk, 1 + limits.draft), 0)
     engine.start(limits.lanes, context, Sampling(logprobs=1))
@@ -56,7 +55,7 @@ def workspace_bytes(
     distinct = engine.mesh.distinct_calls()
     memory = {call.signature: Memory.of(call.lower().compile()) for call in distinct}
     step = step_bytes([memory[call.signature] for call in engine.mesh.calls])
-    sampler = sum(map(_array_bytes, engine.stepper.sampler_state))
+    sampler = sum(map(_array_bytes, engine.stepper.sampler_state)) // limits.tp_size
     return max(step, tuning_bytes(engine.weights, limits.tp_size)) + sampler + _MARGIN_BYTES
 
 

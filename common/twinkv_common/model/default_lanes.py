@@ -13,8 +13,7 @@ _AMPLE_CACHE_TOKENS = 2**16  # a coding agent's conversation
 def default_lanes(device: Device, limits_with: Callable[[int], Limits]) -> int:
     """More rows cost a CUDA step little time, but each lane's state takes memory from the cache.
 
-    So CUDA gets the most lanes that leave an ample cache, or that take nothing from it. Flags that
-    fit the fewest lanes therefore always fit the default.
+    So CUDA gets the most lanes that leave an ample cache, or that take nothing from it.
     """
     if device.kind != "cuda":
         return FEWEST_LANES
