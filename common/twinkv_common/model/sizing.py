@@ -146,7 +146,7 @@ def size_for(
         cache_bytes=cache_bytes,
         cache_tokens=cache_bytes // footprint.token,
         checkpoint_tokens=round_up(footprint.checkpoint, footprint.token) // footprint.token,
-        draft=_draft_tokens(spec) if speculates(speculate, deterministic) else 0,
+        draft=draft_tokens(spec) if speculates(speculate, deterministic) else 0,
         drafts_from_head=spec.mtp,
         break_even=_BREAK_EVEN_TOKENS[device.kind] if speculate == "auto" else 0,
         deterministic=deterministic,
@@ -254,7 +254,7 @@ def _chunk(device: Device, ctx: int, deterministic: bool) -> int:
     return chunk
 
 
-def _draft_tokens(spec: ModelSpec) -> int:
+def draft_tokens(spec: ModelSpec) -> int:
     return _MTP_DRAFT_TOKENS if spec.mtp else _NGRAM_DRAFT_TOKENS
 
 

@@ -97,7 +97,7 @@ def test_few_outputs_are_split_among_enough_blocks():
     )
     for tile_size in product.TILE_SIZES:
         plan = product.plan_for([down], tiles=1, tile_size=tile_size, may_split=True)
-        assert plan.bands * plan.splits >= product.SMS
+        assert plan.bands * plan.splits >= product.PROCESSORS
 
 
 # The experts that each token chooses, among 6.

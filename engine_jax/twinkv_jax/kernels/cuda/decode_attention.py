@@ -1,7 +1,10 @@
 """Attention of a few new tokens in each row, over pages that are read in place.
 
 The live pages of all rows are laid end to end and cut evenly among the card's blocks. So one long
-row fills the card, and a short row beside it costs only its own pages.
+row fills the card, and a short row beside it costs only its own pages. Rows of 5 and 3 pages, over
+two blocks, make three segments:
+
+    block 0: pages 0-3 of row 0        block 1: page 4 of row 0, then pages 0-2 of row 1
 """
 
 from functools import partial
@@ -10,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from twinkv_common.model.sizing import draft_tokens
 from twinkv_common.model.spec import ModelSpec
 
 from ...cache.pool import PAGE, KvPool
@@ -84,13 +88,14 @@ def attend_rows(
 
 
 def trial(spec: ModelSpec, dtype: str, *, interpret: bool) -> list[Comparison]:
-    """A long row, a short one and one of padding, with one token and with the longest draft."""
+    """A long row, a short one and one of padding, with one token and with a draft."""
 
     def cases(heads: attention_trial.Heads) -> list[attention_trial.Case]:
         long = attention_trial.long_row(heads, tiles=1, interpret=interpret)
+        checked = 1 + draft_tokens(spec)
         return [
             attention_trial.Case(tokens=1, starts=(long, 63, 0), counts=(1, 1, 0)),
-            attention_trial.Case(tokens=MOST_TOKENS, starts=(252, 5, 0), counts=(8, 3, 0)),
+            attention_trial.Case(tokens=checked, starts=(254, 5, 0), counts=(checked, 3, 0)),
         ]
 
     kernel = partial(decode_attention, interpret=interpret)

@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from twinkv_common.model.layers import GatedDelta
+from twinkv_common.model.sizing import draft_tokens
 from twinkv_common.model.spec import ModelSpec
 
 from ...cache.pool import (
@@ -113,9 +114,9 @@ def mix(
 def _mix_head(
     spec: GatedDelta, registers: HeadRegisters, *refs: Any, window: Any, staged: Any
 ) -> None:
-    lanes, matrices, lane_inputs, qkvz, ab = refs[:5]
-    weights = GateWeights(*refs[5:9])
-    out = Outputs(refs[9], refs[10], Updates(*refs[11:]))
+    lanes, matrices, lane_inputs, qkvz, ab, *gate_weights, mixed, conv_inputs = refs[:-3]
+    weights = GateWeights(*gate_weights)
+    out = Outputs(mixed, conv_inputs, Updates(*refs[-3:]))
     queries, keys, values, gates = staged
     count = qkvz.shape[1]
     row, head = lax.axis_index("row"), lax.axis_index("head")
@@ -215,11 +216,11 @@ def _softplus(x: Array) -> Array:
 
 
 def trial(spec: ModelSpec, dtype: str, *, interpret: bool) -> list[Comparison]:
-    """This kernel and then `delta_commit`, for one token a row and for the most."""
+    """This kernel and then `delta_commit`, for one token a row and for a draft."""
     return [
         comparison
         for layer in trial_layers(spec)
-        for tokens in (1, MOST_TOKENS)
+        for tokens in (1, 1 + draft_tokens(spec))
         for comparison in _compare(layer, dtype, tokens, interpret)
     ]
 

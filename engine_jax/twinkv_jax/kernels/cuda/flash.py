@@ -22,12 +22,11 @@ from twinkv_common.model.sizing import round_up
 
 from ...cache.pool import PAGE, KvPool, from_bits
 from ..xla.attention import UNSEEN
-from .mosaic import interpreter
+from .mosaic import PROCESSORS, interpreter
 from .warpgroup import ROWS, Warpgroup
 
 MOST_STAGES = 6  # the pages that a block loads ahead
 
-_H100_PROCESSORS = 132
 _INTERPRETER_PROCESSORS = 4  # it runs one block at a time, and each costs it much
 _SHARED_BYTES = 224 * 1024  # of a processor's 227 KiB; the rest is for barriers and the like
 _SWIZZLE_ROWS = 8
@@ -77,7 +76,7 @@ def resident_blocks(tiling: Tiling, dim: int, interpret: bool) -> int:
     """How many blocks the card runs at once."""
     if interpret:
         return _INTERPRETER_PROCESSORS
-    processors: int = getattr(jax.devices()[0], "core_count", _H100_PROCESSORS)
+    processors: int = getattr(jax.devices()[0], "core_count", PROCESSORS)
     return processors * _blocks_per_processor(tiling, dim)
 
 

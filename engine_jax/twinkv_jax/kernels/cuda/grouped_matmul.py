@@ -25,7 +25,7 @@ from . import product
 from .mosaic import Comparison
 from .panels import PANEL
 from .product import ALIGNMENT, Tiles
-from .product_trial import comparison, random_mlp, random_tokens
+from .product_trial import comparison, random_mlp, random_tokens, token_counts
 
 _TRIAL_EXPERTS = 4
 
@@ -155,9 +155,9 @@ def trial(spec: ModelSpec, dtype: str, *, interpret: bool) -> list[Comparison]:
         stacks = random_mlp(experts.width, experts.units, packing, stack=(_TRIAL_EXPERTS,))
         if not serves(stacks):
             continue
-        for tile_size in product.TILE_SIZES:
-            x = random_tokens(tile_size - 1, experts.width)
-            scores = np.random.default_rng(tile_size).random((len(x), _TRIAL_EXPERTS))
+        for count in token_counts(experts.width, interpret):
+            x = random_tokens(count, experts.width)
+            scores = np.random.default_rng(count).random((len(x), _TRIAL_EXPERTS))
             chosen = jnp.asarray(scores.argsort()[:, : _TRIAL_EXPERTS // 2], jnp.int32)
             ours = run_experts(x, chosen, stacks, activation, interpret=interpret)
             comparisons.append(comparison(ours, reference(x, chosen, stacks)))

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
+PROCESSORS = 132  # of an H100 SXM or an H200
+
 _compiling = threading.Lock()  # a block's warpgroups are threads, which share one program
 
 

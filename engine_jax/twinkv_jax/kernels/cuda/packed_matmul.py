@@ -14,7 +14,7 @@ from ..xla import matmul as xla_matmul
 from . import product
 from .mosaic import Comparison
 from .panels import PANEL
-from .product_trial import comparison, random_mlp, random_tokens
+from .product_trial import comparison, random_mlp, random_tokens, token_counts
 
 _TRIAL_INPUTS = 2048  # enough for the stages of shared memory to be used again
 
@@ -73,8 +73,8 @@ def trial(spec: ModelSpec, dtype: str, *, interpret: bool) -> list[Comparison]:
         gate, up, down = matrices = random_mlp(width, units, packing)
         if not serves(gate, up):
             continue
-        for tile_size in product.TILE_SIZES:
-            x = random_tokens(tile_size - 1, width)
+        for count in token_counts(width, interpret):
+            x = random_tokens(count, width)
             ours = packed_mlp(x, matrices, activation, interpret=interpret)
             expected = reference(activation(reference(x, gate)) * reference(x, up), down)
             comparisons.append(comparison(ours, expected))

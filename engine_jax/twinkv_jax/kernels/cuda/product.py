@@ -18,11 +18,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ...weights.packed import Matrix, product_type
 from ..mlp import ActivationFunction
-from .mosaic import interpreter
+from .mosaic import PROCESSORS, interpreter
 from .panels import PANEL, WIDEST_SWIZZLE, PanelRegisters, Ref
 from .unpacking import Form, Parts, form_of, parts_of, unpack_panel
 
-SMS = 132
 ALIGNMENT = 8  # a tile starts at a multiple of this many tokens
 TILE_SIZES = (8, 32, 128)
 
@@ -67,6 +66,9 @@ class Plan(NamedTuple):
         return min(self.form.group, 64)
 
 
+_GroupFactors = list[list[Array]]  # for each panel, its scales and then any biases
+
+
 class _Panel(NamedTuple):
     values: Ref
     factors: list[Ref]
@@ -94,7 +96,7 @@ def plan_for(matrices: Sequence[Matrix], tiles: int, tile_size: int, may_split: 
     # A second panel halves the reads of the tokens, which in a wide tile outweigh the weights.
     pairs, spare = divmod(form.outputs, 2 * PANEL)
     panels = 1
-    if is_wide and len(matrices) == 1 and not spare and tiles * pairs >= SMS:
+    if is_wide and len(matrices) == 1 and not spare and tiles * pairs >= PROCESSORS:
         panels = 2
 
     # A narrow tile waits on memory, so it needs more copies under way.
@@ -109,7 +111,7 @@ def plan_for(matrices: Sequence[Matrix], tiles: int, tile_size: int, may_split: 
     if may_split:
         # Each split's float32 sums are written and read again, which must stay below the weights.
         affordable = form.inputs * form.bits // 8 // (3 * 8 * tile_size)
-        most = min(_MOST_SPLITS, affordable, SMS * blocks_per_sm // (tiles * plan.bands))
+        most = min(_MOST_SPLITS, affordable, PROCESSORS * blocks_per_sm // (tiles * plan.bands))
         divisors = [count for count in range(1, most + 1) if plan.steps % count == 0]
         plan = plan._replace(splits=max(divisors, default=1))
     return plan._replace(stages=min(inputs_held // step, plan.steps, _MOST_STAGES))
@@ -259,8 +261,8 @@ def _accumulate(
             values = panel.values.at[:, pl.ds((first_step + step) * columns, columns)]
             plgpu.copy_gmem_to_smem(values, ring.panels.at[stage, index], barrier)
 
-    def load_factors(step: Array | int) -> list[list[list[Array]]]:
-        """By group and panel. Their rows may be too short for TMA, so threads load them."""
+    def load_factors(step: Array | int) -> list[_GroupFactors]:
+        """For each group. Their rows may be too short for TMA, so threads load them."""
         first_group = (first_step + step) * plan.step // group
         return [
             [
@@ -270,7 +272,7 @@ def _accumulate(
             for index in range(pl.cdiv(plan.step, group))
         ]
 
-    def run_step(step: Array, factors: list[list[list[Array]]]) -> list[list[list[Array]]]:
+    def run_step(step: Array, factors: list[_GroupFactors]) -> list[_GroupFactors]:
         next_factors = load_factors(jnp.minimum(step + 1, plan.steps - 1))
         stage = lax.rem(step, plan.stages)
         plgpu.barrier_wait(ring.barriers.at[stage])

@@ -1,5 +1,7 @@
 """What the trials of `packed_matmul` and `grouped_matmul` share."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -8,9 +10,19 @@ from twinkv_common.model.quantization import Packing
 
 from ...weights.packed import Matrix, pack
 from ..mlp import MlpMatrices
-from .mosaic import Comparison
+from .mosaic import PROCESSORS, Comparison
+from .panels import PANEL
+from .product import TILE_SIZES
 
 _TOLERANCE = 0.02  # of the largest result. The two may round an activation differently.
+
+
+def token_counts(width: int, interpret: bool) -> list[int]:
+    """One for each size of tile, and on a card one that fills it with blocks of two panels."""
+    counts = [size - 1 for size in TILE_SIZES]
+    if not interpret:
+        counts.append(max(TILE_SIZES) * math.ceil(PROCESSORS * 2 * PANEL / width) - 1)
+    return counts
 
 
 def random_tokens(count: int, width: int) -> Array:
