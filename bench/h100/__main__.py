@@ -155,7 +155,10 @@ def main(
     steps = [step for step in STEPS if step.kind in kinds and rows in (None, step.rows)]
     if dump:
         dump = dump.expanduser()
-        dump.mkdir(parents=True, exist_ok=True)
+        try:
+            dump.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise click.BadParameter(str(error), param_hint="--dump") from error
     print(f"Compiled by jax {jax.__version__}, with no autotuning. Nothing has run.")
     print("'Derived' is the part that comes from kernels' grids. The time is a model.")
     heads = (

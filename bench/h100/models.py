@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tests.support.configs import CONFIG_27B, CONFIG_35B
 from twinkv_common.model.families import read_config
-from twinkv_common.model.formats import FP8, FP8_BLOCK
+from twinkv_common.model.formats import AWQ, FP8, FP8_BLOCK
 from twinkv_common.model.quantization import Packing, Quantization
 from twinkv_common.model.spec import ModelSpec
 
@@ -12,7 +12,7 @@ MODELS = {"27B": CONFIG_27B, "35B-A3B": CONFIG_35B}
 FORMATS = {
     "bfloat16": None,
     "fp8": Quantization(Packing(8, FP8_BLOCK, FP8), stored=True),
-    "4bit": Quantization(Packing(4)),
+    "4bit": Quantization(Packing(4, 128, AWQ), stored=True),
 }
 
 

@@ -5,7 +5,7 @@ from tests.support.configs import CONFIG_27B, CONFIG_35B
 FORMATS = {  # as a config's `quantization_config`
     "bfloat16": None,
     "FP8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
-    "int4": {"quant_method": "awq", "bits": 4, "group_size": 128},
+    "4bit": {"quant_method": "awq", "bits": 4, "group_size": 128},
 }
 # Speed is measured on the first. The second has a use for the experts' kernels.
 GPU_MODELS = {"Qwen3.5-27B": CONFIG_27B, "Qwen3.5-35B-A3B": CONFIG_35B}
