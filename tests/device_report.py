@@ -13,6 +13,7 @@ from tests.support.models import HYBRID
 from tests.support.serving import COMMAND
 
 SUITES = ("contract", "chained_steps", "parity", "drafts_and_slides", "sampling", "quantization")
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=line"]
 PRINT_BACKEND = """
 from twinkv_server.paths import cache_dir
 from twinkv_server.runtime.backends import select_backend
@@ -47,10 +48,17 @@ def main(model, allow_cpu, only, formats):
             bench.append(model)
         steps = {
             "Machine": [*COMMAND, "doctor"],
-            "Contract": [sys.executable, "-m", "pytest", "-q", "--tb=line", "-k", backend, *suites],
+            "Contract": [*PYTEST, "-k", backend, *suites],
             "Probe": [*COMMAND, "probe", HYBRID, "--speculate", "mtp", "--dtype", "float32"],
             "Benchmark": [*COMMAND, "bench", *bench],
         }
+        if kind == "cuda":
+            steps["Whole models"] = [
+                *PYTEST,
+                "-m",
+                "slow",
+                "tests/engines/cuda/test_whole_models.py",
+            ]
         if backend == "jax":
             steps["Kernels"] = [sys.executable, "-m", "tests.device_kernels", *formats]
             steps["Speed"] = [sys.executable, "-m", "tests.device_speed", *formats]

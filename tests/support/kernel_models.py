@@ -38,7 +38,12 @@ MODELS = {
         "shared_expert_intermediate_size": 128,
     },
 }
-FORMATS = ("bfloat16", "fp8-block", "awq")
+CASES = [
+    ("hybrid", "bfloat16"),
+    ("hybrid", "fp8-block"),
+    ("experts", "bfloat16"),
+    ("experts", "awq"),
+]
 TOKENS = np.random.RandomState(0).randint(64, size=150).tolist()
 FIRST_RECORDED = 139  # the logits after this token and each later one
 

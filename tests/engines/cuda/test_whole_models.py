@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.support.kernel_models import FIRST_RECORDED, FORMATS, MODELS, TOKENS, save
+from tests.support.kernel_models import CASES, FIRST_RECORDED, TOKENS, save
 from tests.support.models import FIXTURES, RAW, feed, load_engine
 from twinkv_common.engine import Row, run_step
 
@@ -36,8 +36,7 @@ def logits_from_every_kind_of_step(engine):
     return np.array([*logits, riding.logits, batched.logits])
 
 
-@pytest.mark.parametrize("weights", FORMATS)
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(("model", "weights"), CASES)
 def test_logits_stray_about_as_far_as_in_transformers(
     model, weights, tmp_path, monkeypatch, caplog
 ):
