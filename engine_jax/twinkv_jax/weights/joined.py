@@ -45,7 +45,7 @@ def load_tensors(spec: ModelSpec, mesh: Mesh, load: Callable[[str], Any], *, joi
     def size(group: str) -> int:
         return sum(math.prod(spec.weights[name].shape) for name in groups[group])
 
-    tensors = {}
+    tensors: Tensors = {}
     # The largest go first, while there is most memory for their copies.
     for group in sorted(groups, key=size, reverse=True):
         loaded = {name: load(name) for name in groups[group]}
