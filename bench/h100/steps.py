@@ -106,10 +106,13 @@ class AbstractEngine:
         tokens = step.rows * self.tokens(step)
         output = self._weight_bytes("lm_head.", tokens)
         least = self._weight_bytes("layers.", tokens) + output
-        least += step.rows * step.context * self.spec.token_bytes(itemsize)
+        tokens_cached = step.rows * step.context
+        layers_kv = replace(self.spec, mtp=False).token_bytes(itemsize)
+        least += tokens_cached * layers_kv
         least += step.rows * 2 * self.spec.checkpoint_bytes(itemsize)
         if step.kind == "verify":  # each drafted token takes a pass through the head
-            least += self.limits.draft * (self._weight_bytes("mtp.", step.rows) + output)
+            head_kv = tokens_cached * (self.spec.token_bytes(itemsize) - layers_kv)
+            least += self.limits.draft * (self._weight_bytes("mtp.", step.rows) + head_kv + output)
         return int(least)
 
     def flops(self, step: Step) -> int:
