@@ -115,14 +115,14 @@ class Sampler:
     ) -> UnreadSamples:
         """Queue the samples of `rows`, whose keys are their indices in `logits [B, T, vocab]`.
 
-        Samples that were proposed stand, unless a row has masks or wants logprobs.
+        Samples that were proposed stand, unless a row has masks, wants logprobs or cuts too deep.
         """
         grid = _Grid(rows=logits.shape[0] // self._mesh.tp_size, tokens=logits.shape[1])
-        wants_logprobs = any(
-            self._replies[row.lane].settings.logprobs is not None for row in rows.values()
-        )
+        settings = [self._replies[row.lane].settings for row in rows.values()]
+        wants_logprobs = any(each.logprobs is not None for each in settings)
+        is_plain = not _has_masks(rows, masks) and all(map(sampler.can_propose, settings))
         logprobs = None
-        if proposed is None or wants_logprobs or _has_masks(rows, masks):
+        if proposed is None or wants_logprobs or not is_plain:
             self.state, tokens, logprobs = self._mesh.run(
                 sampler.sample,
                 self.state,

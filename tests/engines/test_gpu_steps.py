@@ -45,13 +45,14 @@ def begin(engine, lane, prompt, capacity=256, settings=RAW):
     return sequence
 
 
-def test_a_decode_step_is_one_program_up_to_its_samples(monkeypatch):
+@pytest.mark.parametrize(("top_k", "sampled_by"), [(5, "record"), (100, "sample")])
+def test_a_decode_step_is_one_program_up_to_its_samples(top_k, sampled_by, monkeypatch):
     engine, _ = empty_engine("hopper-steps", "qwen3_5")
     for lane in range(3):
-        begin(engine, lane, [], settings=Sampling(top_k=5))
+        begin(engine, lane, [], settings=Sampling(top_k=top_k))
     calls = record_programs(monkeypatch)
     run_step(engine, [Row(lane, [1], True) for lane in range(3)])
-    assert [name for name, _ in calls] == ["decode", "record", "commit_layers"]
+    assert [name for name, _ in calls] == ["decode", sampled_by, "commit_layers"]
 
 
 @pytest.mark.parametrize("name", CONTRACT_MODELS)

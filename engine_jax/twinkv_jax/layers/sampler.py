@@ -13,14 +13,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from twinkv_common.engine import MAX_ALTERNATIVES
+from twinkv_common.engine import MAX_ALTERNATIVES, Sampling
 
 from ..cache.pool import NO_LANE, read_lanes, write_lanes
 from ..mesh import program
+from . import thresholds
 
 NO_TOKEN = -1
 
-_PROBABILITY_BITS = 30  # in which floats from 0 to 1 differ
 _GPU_BITS_AT_ONCE = 5  # of a threshold, in one pass over the vocabulary
 
 Number = TypeVar("Number")  # a Python number on the host, and an array on the device
@@ -85,6 +85,7 @@ class _Stages(NamedTuple):
     top_p: Array | bool
     logprobs: Array | bool
     bits_at_once: int = 1  # that top-k and top-p find of their thresholds
+    shortlist: bool = False  # whether they search only that, and not the whole vocabulary
 
 
 @program()
@@ -133,17 +134,30 @@ def sample(
     if row_by_row:
         return _sample_in_rounds(state, logits, masks, orders)
     given = Order(*jnp.moveaxis(orders, -1, 0))
-    tokens, chances = _sample_together(state, logits, masks, given, logprobs)
+    tokens, chances = _sample_together(state, logits, masks, given, _gpu_stages(logprobs))
     return record(state, given.lane[0], tokens), tokens, chances
+
+
+def can_propose(settings: Sampling) -> bool:
+    """Whether top-k and top-p cut within the shortlist, if at all."""
+    if settings.temperature == 0:
+        return True
+    if settings.top_k > 0:
+        return settings.top_k <= thresholds.SHORTLISTED
+    return settings.top_p >= 1
 
 
 @program()
 def propose(state: SamplerState, logits: Array, orders: Array) -> Array:
-    """The tokens that `sample` would give with no masks. Only `record` makes them count."""
+    """The tokens that `sample` would give with no masks, in the rows that `can_propose`.
+
+    Only `record` makes them count.
+    """
     rows, count, vocab = logits.shape
     allow_all = jnp.full((rows, count, -(-vocab // 8)), 0xFF, jnp.uint8)
     given = Order(*jnp.moveaxis(orders, -1, 0))
-    tokens, _ = _sample_together(state, logits, allow_all, given, logprobs=False)
+    stages = _gpu_stages(logprobs=False)._replace(shortlist=True)
+    tokens, _ = _sample_together(state, logits, allow_all, given, stages)
     return tokens
 
 
@@ -211,13 +225,22 @@ def _sample_in_turn(
 
 
 def _sample_together(
-    state: SamplerState, logits: Array, masks: Array, orders: Order[Array], logprobs: bool
+    state: SamplerState, logits: Array, masks: Array, orders: Order[Array], stages: _Stages
 ) -> _Sampled:
     """For a GPU, which draws all the `orders [T, B]` at once.
 
     A sample is due only if those before it gave the draft, so its penalties can count the draft.
     """
-    stages = _Stages(
+    is_before = jnp.tri(len(orders.draft), k=-1, dtype=bool)[:, None]
+    drafted = jnp.where(is_before, orders.draft.T, NO_TOKEN)  # [T, B, T]
+    sample_all = jax.vmap(jax.vmap(partial(_sample_row, state, stages)))
+    tokens, chances = sample_all(logits.swapaxes(0, 1), masks.swapaxes(0, 1), orders, drafted)
+    has_parted = (is_before & (tokens != orders.draft).T).any(-1)
+    return jnp.where((orders.lane == NO_LANE) | has_parted, NO_TOKEN, tokens), chances
+
+
+def _gpu_stages(logprobs: bool) -> _Stages:
+    return _Stages(
         adjust=True,
         random=True,
         top_k=True,
@@ -225,12 +248,6 @@ def _sample_together(
         logprobs=logprobs,
         bits_at_once=_GPU_BITS_AT_ONCE,
     )
-    is_before = jnp.tri(len(orders.draft), k=-1, dtype=bool)[:, None]
-    drafted = jnp.where(is_before, orders.draft.T, NO_TOKEN)  # [T, B, T]
-    sample_all = jax.vmap(jax.vmap(partial(_sample_row, state, stages)))
-    tokens, chances = sample_all(logits.swapaxes(0, 1), masks.swapaxes(0, 1), orders, drafted)
-    has_parted = (is_before & (tokens != orders.draft).T).any(-1)
-    return jnp.where((orders.lane == NO_LANE) | has_parted, NO_TOKEN, tokens), chances
 
 
 def _settings_of(state: SamplerState, orders: Order[Array]) -> Settings[Array]:
@@ -308,50 +325,24 @@ def _perturb(
     stages: _Stages, settings: Settings[Array], order: Order[Array], logits: Array
 ) -> Array:
     """Scores whose largest marks a sample under the temperature, top-k, top-p and min-p."""
-
-    def top_k(probs: Array) -> Array:
-        kept = _keep_top(probs, jnp.ones_like(probs), settings.top_k, stages.bits_at_once)
-        return jnp.where(settings.top_k > 0, kept, probs)
-
-    def top_p(probs: Array) -> Array:
-        kept = _keep_top(probs, probs, settings.top_p * probs.sum(), stages.bits_at_once)
-        return jnp.where(settings.top_p < 1, kept, probs)
-
     scaled = (logits - logits.max()) / settings.temperature
     probs = jnp.exp(scaled)  # not normalised: the likeliest token has 1
-    probs = _stage(stages.top_k, top_k, probs)
-    probs = _stage(stages.top_p, top_p, probs)
-    allowed = (probs > 0) & (probs >= settings.min_p)
+    searched = thresholds.shortlist(probs) if stages.shortlist else probs
+    find = partial(thresholds.find, searched, bits_at_once=stages.bits_at_once)
+
+    def top_k(lowest: Array) -> Array:
+        return jnp.where(settings.top_k > 0, find(jnp.ones_like(searched), settings.top_k), lowest)
+
+    def top_p(lowest: Array) -> Array:
+        total = jnp.where(thresholds.reaches(probs, lowest), probs, 0).sum()
+        found = find(searched, settings.top_p * total)
+        return jnp.where(settings.top_p < 1, jnp.maximum(found, lowest), lowest)
+
+    lowest = _stage(stages.top_k, top_k, jnp.int32(0))
+    lowest = _stage(stages.top_p, top_p, lowest)
+    allowed = (probs > 0) & thresholds.reaches(probs, lowest) & (probs >= settings.min_p)
     scores = jnp.where(allowed, scaled + _gumbel(order, len(logits)), -jnp.inf)
     return jnp.where(settings.temperature > 0, scores, logits)
-
-
-def _keep_top(probs: Array, weights: Array, enough: Array, bits_at_once: int) -> Array:
-    """Zero all but the highest `probs` whose `weights` add up to `enough`, ties included.
-
-    Positive floats order as their bits do, so the threshold is found digit by digit, with no sort.
-    """
-    bits = lax.bitcast_convert_type(probs, jnp.int32)
-
-    def add_digit(place: Array, threshold: Array) -> Array:
-        unit = 1 << (_PROBABILITY_BITS - bits_at_once * (place + 1))
-        candidates = [threshold + unit * digit for digit in range(1, 2**bits_at_once)]
-        kept = _sums([jnp.where(bits >= candidate, weights, 0) for candidate in candidates])
-        return threshold + unit * ((kept >= enough) & (kept > 0)).sum()
-
-    # A loop would cut a GPU's command buffer.
-    digits = _PROBABILITY_BITS // bits_at_once
-    threshold = lax.fori_loop(0, digits, add_digit, jnp.int32(0), unroll=bits_at_once > 1)
-    return jnp.where(bits >= threshold, probs, 0)
-
-
-def _sums(vectors: list[Array]) -> Array:
-    """The sum of each. As one reduction of many operands, XLA reads their common source once."""
-
-    def add(left: list[Array], right: list[Array]) -> list[Array]:
-        return [a + b for a, b in zip(left, right, strict=True)]
-
-    return jnp.stack(lax.reduce(vectors, [jnp.float32(0)] * len(vectors), add, (0,)))
 
 
 def _gumbel(order: Order[Array], size: int) -> Array:
