@@ -68,7 +68,7 @@ def test_proposals_are_the_samples(settings, ties):
     np.testing.assert_array_equal(*both_ways(settings, flat_logits(ties)))
 
 
-@pytest.mark.parametrize("settings", [Sampling(top_k=1000), Sampling(top_p=0.5)])
+@pytest.mark.parametrize("settings", [Sampling(top_k=100, temperature=9), Sampling(top_p=0.5)])
 def test_a_cut_past_the_shortlist_would_be_wrong_and_is_not_proposed(settings):
     proposed, expected = both_ways(settings, flat_logits())
     assert (proposed != expected).any()

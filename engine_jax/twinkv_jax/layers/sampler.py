@@ -327,8 +327,12 @@ def _perturb(
     """Scores whose largest marks a sample under the temperature, top-k, top-p and min-p."""
     scaled = (logits - logits.max()) / settings.temperature
     probs = jnp.exp(scaled)  # not normalised: the likeliest token has 1
-    searched = thresholds.shortlist(probs) if stages.shortlist else probs
-    find = partial(thresholds.find, searched, bits_at_once=stages.bits_at_once)
+    if stages.shortlist:
+        searched = thresholds.shortlist(probs)
+        find = partial(thresholds.find_in_shortlist, searched)
+    else:
+        searched = probs
+        find = partial(thresholds.find, searched, bits_at_once=stages.bits_at_once)
 
     def top_k(lowest: Array) -> Array:
         return jnp.where(settings.top_k > 0, find(jnp.ones_like(searched), settings.top_k), lowest)

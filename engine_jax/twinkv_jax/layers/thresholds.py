@@ -1,14 +1,14 @@
 """Finds where top-k and top-p cut a row of probabilities, with no sort of the vocabulary.
 
-Positive floats order as their bits do, so a threshold is an integer that is found digit by digit.
+Positive floats order as their bits do, so a threshold is an integer.
 """
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-SHORTLISTED = 64  # a shortlist has at least so many of the likeliest tokens
+SHORTLISTED = 64  # the likeliest tokens, within which most requests cut
 
-_BLOCK = 128
+_BLOCK = 64
 _PROBABILITY_BITS = 30  # in which floats from 0 to 1 differ
 
 
@@ -17,16 +17,26 @@ def reaches(probs: Array, threshold: Array) -> Array:
 
 
 def shortlist(probs: Array) -> Array:
-    """The blocks of the vocabulary that have the highest peaks."""
-    if len(probs) <= SHORTLISTED * _BLOCK:
-        return probs
-    blocks = jnp.pad(probs, (0, -len(probs) % _BLOCK)).reshape(-1, _BLOCK)
-    _, highest = lax.top_k(blocks.max(1), SHORTLISTED)
-    return blocks[highest].reshape(-1)
+    """The highest `probs`. They are all in the blocks of the vocabulary with the highest peaks."""
+    if len(probs) > SHORTLISTED * _BLOCK:
+        blocks = jnp.pad(probs, (0, -len(probs) % _BLOCK)).reshape(-1, _BLOCK)
+        _, highest = lax.top_k(blocks.max(1), SHORTLISTED)
+        probs = blocks[highest].reshape(-1)
+    return lax.top_k(probs, min(SHORTLISTED, len(probs)))[0]
+
+
+def find_in_shortlist(probs: Array, weights: Array, enough: Array) -> Array:
+    """As `find`, by trying each of a few `probs` as the threshold."""
+    bits = lax.bitcast_convert_type(probs, jnp.int32)
+    kept = jnp.where(bits >= bits[:, None], weights, 0).sum(1)
+    return jnp.where(kept >= enough, bits, 0).max()
 
 
 def find(probs: Array, weights: Array, enough: Array, bits_at_once: int) -> Array:
-    """The highest threshold at which the `weights` of the `probs` that reach it are `enough`."""
+    """The highest threshold at which the `weights` of the `probs` that reach it are `enough`.
+
+    It is found digit by digit, in one pass over the vocabulary for each.
+    """
 
     def add_digit(place: Array, threshold: Array) -> Array:
         unit = 1 << (_PROBABILITY_BITS - bits_at_once * (place + 1))
