@@ -4,6 +4,7 @@ import math
 import sys
 from collections import Counter as Tally
 from collections.abc import Hashable, Iterator
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,12 +36,14 @@ _COLUMNS = "{:34} {:>8} {:>6} {:>8} {:>8} {:>8} {:>10} {:>16} {:>11}"
 
 
 class Compiled(NamedTuple):
+    name: str
     text: str
     module: hlo.Module
     memory: Memory
 
 
 class Outcome(NamedTuple):
+    compiled: list[tuple[Compiled, int]]  # and how often each is called
     programs: int
     cost: Cost
     temporary_bytes: int
@@ -57,10 +60,30 @@ class Compiler:
         by_signature = {call.signature: call for call in calls}
         for signature, times in Tally(call.signature for call in calls).items():
             if signature not in self._compiled:
-                compiled = by_signature[signature].lower().compile()
+                call = by_signature[signature]
+                compiled = call.lower().compile()
                 text = compiled.as_text()
-                self._compiled[signature] = Compiled(text, hlo.parse(text), Memory.of(compiled))
+                self._compiled[signature] = Compiled(
+                    name=call.jitted.__name__,
+                    text=text,
+                    module=hlo.parse(text),
+                    memory=Memory.of(compiled),
+                )
             yield self._compiled[signature], times
+
+
+def _count(engine: AbstractEngine, compiler: Compiler, step: Step) -> Outcome:
+    recorded = engine.record(step)
+    compiled = list(compiler.programs(recorded.calls))
+    cost = Cost(host_waits=recorded.host_waits)
+    for each, times in compiled:
+        cost += Counter(each.module, engine.load(step, each.name)).total() * times
+    return Outcome(
+        compiled=compiled,
+        programs=len(recorded.calls),
+        cost=cost,
+        temporary_bytes=step_bytes([each.memory for each, times in compiled for _ in range(times)]),
+    )
 
 
 def _print_row(name: str, engine: AbstractEngine, step: Step, outcome: Outcome) -> None:
@@ -101,11 +124,13 @@ def _check_exchanges(name: str, spec: ModelSpec) -> list[str]:
     return [f"{name}: {stray}" for stray in strays]
 
 
-def _print_largest(counter: Counter, times: int, least_bytes: int) -> None:
-    for instruction, cost in counter.by_instruction():
-        if cost.nbytes * times > least_bytes / 100:
-            shapes = [result.shape for result in instruction.results][:2]
-            print(f"    {times} x {cost.nbytes / 1e6:9.1f} MB  {instruction.name} {shapes}")
+def _print_largest(engine: AbstractEngine, step: Step, outcome: Outcome) -> None:
+    for each, times in outcome.compiled:
+        counter = Counter(each.module, engine.load(step, each.name))
+        for instruction, cost in counter.by_instruction():
+            if cost.nbytes * times > engine.least_bytes(step) / 100:
+                shapes = [result.shape for result in instruction.results][:2]
+                print(f"    {times} x {cost.nbytes / 1e6:9.1f} MB  {instruction.name} {shapes}")
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -173,38 +198,27 @@ def main(
     )
     print(_COLUMNS.format("", *heads))
     missed = []
-    for model in models:
-        for weights in formats:
-            engine = AbstractEngine(model_spec(model, weights, layers), hopper=not fallback)
-            compiler = Compiler()
-            limits = engine.default_limits
-            print(
-                f"{model} {weights} starts with {limits.lanes} lanes, a context of {limits.ctx}"
-                f" tokens and a cache of {limits.cache_tokens}"
-            )
-            for step in steps:
-                name = f"{model} {weights} {step.name}"
-                recorded = engine.record(step)
-                load = engine.load(step)
-                programs = list(compiler.programs(recorded.calls))
-                costs = [Counter(each.module, load).total() * times for each, times in programs]
-                outcome = Outcome(
-                    programs=len(recorded.calls),
-                    cost=sum(costs, Cost(host_waits=recorded.host_waits)),
-                    temporary_bytes=step_bytes(
-                        [each.memory for each, times in programs for _ in range(times)]
-                    ),
-                )
-                _print_row(name, engine, step, outcome)
-                missed += [f"{name}: {miss}" for miss in _misses(model, engine, step, outcome)]
-                if largest:
-                    for each, times in programs:
-                        _print_largest(Counter(each.module, load), times, engine.least_bytes(step))
-                if dump:
-                    path = dump / f"{model}-{weights}-{step.kind}-{step.rows}.hlo"
-                    path.write_text("\n".join(each.text for each, _ in programs))
-            if "tensor-parallel" in kinds and not fallback:
-                missed += _check_exchanges(f"{model} {weights} on {CARDS} cards", engine.spec)
+    for model, weights in product(models, formats):
+        name = f"{model} {weights}"
+        engine = AbstractEngine(model_spec(model, weights, layers), hopper=not fallback)
+        compiler = Compiler()
+        limits = engine.default_limits
+        print(
+            f"{name} starts with {limits.lanes} lanes, a context of {limits.ctx} tokens"
+            f" and a cache of {limits.cache_tokens}"
+        )
+        for step in steps:
+            outcome = _count(engine, compiler, step)
+            _print_row(f"{name} {step.name}", engine, step, outcome)
+            misses = _misses(model, engine, step, outcome)
+            missed += [f"{name} {step.name}: {miss}" for miss in misses]
+            if largest:
+                _print_largest(engine, step, outcome)
+            if dump:
+                path = dump / f"{model}-{weights}-{step.kind}-{step.rows}.hlo"
+                path.write_text("\n".join(each.text for each, _ in outcome.compiled))
+        if "tensor-parallel" in kinds and not fallback:
+            missed += _check_exchanges(f"{name} on {CARDS} cards", engine.spec)
     if missed and not fallback and not layers:
         sys.exit("past the budgets:\n  " + "\n  ".join(missed))
 

@@ -96,8 +96,9 @@ class AbstractEngine:
             step.kind
         ]
 
-    def load(self, step: Step) -> Load:
-        experts = self._experts_chosen(step.rows * self.tokens(step))
+    def load(self, step: Step, program: str) -> Load:
+        tokens = 1 if program.startswith("draft") else self.tokens(step)
+        experts = self._experts_chosen(step.rows * tokens)
         return Load(rows=step.rows, context=step.context, experts=experts)
 
     def least_bytes(self, step: Step) -> int:
