@@ -23,5 +23,5 @@ def check_counts(conversation: Conversation) -> None:
     calls = sum(len(message.calls) for message in conversation.messages)
     if len(conversation.messages) + calls > MAX_MESSAGES:
         raise RequestError(f"messages: there are more than {MAX_MESSAGES:,}", "messages")
-    if len(conversation.tools) > MAX_TOOLS:
+    if len(conversation.callable_tools) > MAX_TOOLS:
         raise RequestError(f"tools: there are more than {MAX_TOOLS:,}", "tools")

@@ -50,6 +50,12 @@ class Conversation:
     tenant: str = ""
     id: str = ""  # the client's own name for the conversation, where it sends one
     prefill: str = ""  # the reply's first words, if the client gives them
+    # The template is not given these. The message that loads one has its definition as text.
+    deferred_tools: tuple[Mapping[str, Any], ...] = ()
+
+    @property
+    def callable_tools(self) -> tuple[Mapping[str, Any], ...]:
+        return self.tools + self.deferred_tools
 
     @property
     def nbytes(self) -> int:

@@ -60,7 +60,7 @@ class Turn:
         with suppress(RequestError):
             plan.next_cut = self.planner.choose_next_cut(plan, chat, len(self.context))
         link = reply_link(
-            chat.links[-1], self.reply, len(conversation.messages), conversation.tools
+            chat.links[-1], self.reply, len(conversation.messages), conversation.callable_tools
         )
         # The model never consumes the last token that it samples.
         computed = len(plan.prompt.tokens) + min(reply.released, outcome.sampled - 1)

@@ -40,7 +40,7 @@ def chain(conversation: Conversation, scanner: SpanScanner) -> list[Link]:
     owner_key = _digest(conversation.tenant, conversation.id)
     setup = _canonical_json([list(conversation.tools), conversation.template_options])
     links = [Link(owner_key), Link(_digest(owner_key.hex(), setup))]
-    defaults = _parameter_defaults(conversation.tools)
+    defaults = _parameter_defaults(conversation.callable_tools)
     call_ids: list[str] = []  # of the latest reply
     for index, message in enumerate(conversation.messages):
         previous = links[-1]

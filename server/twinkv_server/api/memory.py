@@ -2,9 +2,10 @@
 
 import json
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import cachetools
 
@@ -18,6 +19,13 @@ _RESENT_TOKENS = 8  # a repeated request always computes fewer than this again
 _MESSAGE_OVERHEAD = 256  # counted as characters
 
 Part = Literal["conversation", "tools", "thinking", "system", "messages"]
+
+
+class History(NamedTuple):
+    """What a later response can go on from."""
+
+    messages: tuple[Message, ...] = ()
+    loaded_tools: Mapping[str, Any] = {}  # by name, as the API that loaded them reads them
 
 
 class Miss(NamedTuple):
@@ -55,14 +63,14 @@ class Memory:
         self.id_prefix = "" if replica is None else f"{replica}x"
         self._lock = threading.Lock()
         self._summaries = cachetools.LRUCache[str, Summary](_SUMMARIES)
-        self._histories = cachetools.LRUCache[str, tuple[Message, ...]](_STORED_CHARACTERS, _size)
+        self._histories = cachetools.LRUCache[str, History](_STORED_CHARACTERS, _size)
 
     def remember(
         self,
         key: str,
         request: GenerationRequest,
         done: Done,
-        history: tuple[Message, ...] | None = None,
+        history: History | None = None,
     ) -> None:
         summary = Summary(_hashes(request), done.prompt_tokens)
         with self._lock:
@@ -74,7 +82,7 @@ class Memory:
         with self._lock:
             return self._summaries.get(key)
 
-    def history(self, key: str) -> tuple[Message, ...] | None:
+    def history(self, key: str) -> History | None:
         with self._lock:
             return self._histories.get(key)
 
@@ -104,8 +112,10 @@ def _hashes(request: GenerationRequest) -> dict[Part, int]:
     }
 
 
-def _size(history: tuple[Message, ...]) -> int:
-    calls = sum(len(call.arguments) for message in history for call in message.calls)
+def _size(history: History) -> int:
+    """A loaded tool counts by its definition, which is the text of a message."""
+    calls = sum(len(call.arguments) for message in history.messages for call in message.calls)
     return calls + sum(
-        len(message.text) + len(message.reasoning) + _MESSAGE_OVERHEAD for message in history
+        len(message.text) + len(message.reasoning) + _MESSAGE_OVERHEAD
+        for message in history.messages
     )

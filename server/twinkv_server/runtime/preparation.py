@@ -115,7 +115,7 @@ def _prepare_chat(
 
 def _allowed_tools(conversation: Conversation, policy: CallPolicy) -> dict[str, Any]:
     """The schema of each tool that the reply may call, by name."""
-    functions = [tool["function"] for tool in conversation.tools]
+    functions = [tool["function"] for tool in conversation.callable_tools]
     tools = {function["name"]: function["parameters"] for function in functions}
     if policy.allowed is not None:
         unknown = sorted(policy.allowed - tools.keys())

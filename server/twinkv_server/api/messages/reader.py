@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -14,7 +15,7 @@ from ...json_input import Json
 from ...limits import MAX_MESSAGES
 from ..shared.content import Part, Parts, Warnings, join_parts, system_text, text_part
 from ..shared.fields import CommonFields, StopStrings
-from ..shared.tools import ToolName, function_tool, warn_of_skipped_tool
+from ..shared.tools import ToolName, describe_loaded, function_tool, warn_of_skipped_tool
 from ..shared.validation import Shape, decode, list_or_string, missing, validate
 from ..wire import Exchange, ReadContext
 from .writer import MessagesWriter
@@ -38,8 +39,12 @@ class _Block(Part):
     source: Any = None
 
 
+class _ResultPart(Part):
+    tool_name: str | None = None  # of a `tool_reference`
+
+
 class _ToolResult(Shape):
-    content: Parts
+    content: Annotated[list[_ResultPart], list_or_string(text_part)]
 
 
 class _Message(Shape):
@@ -53,6 +58,11 @@ class _Tool(Shape):
     description: str | None = None
     input_schema: Json | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
+
+    @property
+    def function(self) -> Json:
+        return function_tool(self.name, self.description, self.input_schema)
 
 
 class _Choice(Shape):
@@ -105,8 +115,8 @@ class _Body(CommonFields):
 def read(data: bytes, context: ReadContext) -> Exchange:
     body = decode(_Body, data)
     warnings = Warnings()
-    messages = _read_messages(body, warnings)
     tools = _read_tools(body.tools or [], warnings)
+    messages = _read_messages(body, {tool.name: tool for tool in tools}, warnings)
     conversation = _make_conversation(messages, tools, body.metadata or _Metadata())
 
     choice = body.tool_choice or _Choice(type="auto")
@@ -141,26 +151,28 @@ def _make_conversation(
     if last.role == "assistant" and not last.calls:
         prefill = last.text
         messages = messages[:-1]
-    functions = [function_tool(tool.name, tool.description, tool.input_schema) for tool in tools]
     return Conversation(
         messages=tuple(messages),
-        tools=tuple(functions),
+        tools=tuple(tool.function for tool in tools if not tool.defer_loading),
+        deferred_tools=tuple(tool.function for tool in tools if tool.defer_loading),
         id=metadata.user_id or "",
         prefill=prefill,
     )
 
 
-def _read_messages(body: _Body, warnings: Warnings) -> list[Message]:
+def _read_messages(body: _Body, tools: Mapping[str, _Tool], warnings: Warnings) -> list[Message]:
     messages = []
     system = system_text(body.system, warnings)
     if system:
         messages.append(Message("system", system, origin="system"))
     for index, message in enumerate(body.messages):
-        messages.extend(_split_message(message, f"messages[{index}]", warnings))
+        messages.extend(_split_message(message, f"messages[{index}]", tools, warnings))
     return messages
 
 
-def _split_message(message: _Message, path: str, warnings: Warnings) -> list[Message]:
+def _split_message(
+    message: _Message, path: str, tools: Mapping[str, _Tool], warnings: Warnings
+) -> list[Message]:
     """Each tool result becomes a message of its own, ahead of the rest of the content."""
     results: list[Message] = []
     calls: list[ToolCall] = []
@@ -169,7 +181,7 @@ def _split_message(message: _Message, path: str, warnings: Warnings) -> list[Mes
     for index, block in enumerate(message.content):
         block_path = f"{path}.content[{index}]"
         if block.type == "tool_result":
-            text = _result_text(block, block_path, warnings)
+            text = _result_text(block, block_path, tools, warnings)
             results.append(Message("tool", text, call_id=block.tool_use_id or "", origin=path))
         elif block.type == "tool_use":
             calls.append(_read_call(block, message.role, block_path))
@@ -194,12 +206,22 @@ def _split_message(message: _Message, path: str, warnings: Warnings) -> list[Mes
     return [*results, Message(message.role, text, origin=path)]
 
 
-def _result_text(block: _Block, path: str, warnings: Warnings) -> str:
+def _result_text(block: _Block, path: str, tools: Mapping[str, _Tool], warnings: Warnings) -> str:
     result = validate(_ToolResult, {"content": block.content}, path)
-    text = join_parts(result.content, warnings)
+    text = join_parts([_with_definition(part, tools) for part in result.content], warnings)
     if block.is_error:
         return f"Error: {text}"
     return text
+
+
+def _with_definition(part: _ResultPart, tools: Mapping[str, _Tool]) -> Part:
+    """A reference to a tool is read as that tool's definition."""
+    if part.type != "tool_reference":
+        return part
+    # A client resends its history, so a reference to a tool that has gone must not be an error.
+    if part.tool_name not in tools:
+        return Part(type="text", text=f"The tool {part.tool_name} is no longer offered.")
+    return Part(type="text", text=describe_loaded([tools[part.tool_name].function]))
 
 
 def _read_call(block: _Block, role: str, path: str) -> ToolCall:
@@ -232,6 +254,10 @@ def _read_tools(tools: list[_Tool], warnings: Warnings) -> list[_Tool]:
             raise missing(f"tools[{index}].input_schema")
         else:
             warn_of_skipped_tool(tool.type, warnings)
+    # With no tool to load them, or only the provider's own search, the model must see them all.
+    has_hosted_search = any((tool.type or "").startswith("tool_search_tool") for tool in tools)
+    if has_hosted_search or all(tool.defer_loading for tool in functions):
+        return [tool.model_copy(update={"defer_loading": False}) for tool in functions]
     return functions
 
 

@@ -10,10 +10,11 @@ from twinkv_common.errors import RequestError
 from twinkv_common.history.conversation import Message, ToolCall
 
 from ...json_input import Json
+from ..memory import History
 from ..shared.content import Parts, Warnings, join_parts, system_text
-from ..shared.tools import Arguments
+from ..shared.tools import Arguments, describe_loaded
 from ..shared.validation import Shape, validate
-from .tools import qualified_name
+from .tools import TOOL_SEARCH, qualified_name, read_tools
 
 
 class _MessageItem(Shape):
@@ -41,21 +42,38 @@ class _CallOutputItem(Shape):
     output: Parts
 
 
-def extend_history(
-    history: tuple[Message, ...], items: list[Json], warnings: Warnings
-) -> tuple[Message, ...]:
+class _SearchCallItem(Shape):
+    call_id: str | None = None
+    arguments: Arguments = ""
+
+
+class _SearchOutputItem(Shape):
+    call_id: str | None = None
+    tools: list[Json]
+
+
+def extend_history(history: History, items: list[Json], warnings: Warnings) -> History:
     """The history followed by the items. A run of the assistant's items is one message."""
-    messages = list(history)
+    messages = list(history.messages)
+    loaded = dict(history.loaded_tools)
     for index, item in enumerate(items):
         path = f"input[{index}]"
-        message = _read_item(item, path, warnings)
+        message: Message | None
+        if item.get("type") == "tool_search_output":
+            output = validate(_SearchOutputItem, item, path)
+            found = read_tools(output.tools, f"{path}.tools", warnings)
+            loaded |= found
+            text = describe_loaded([tool.function for tool in found.values()])
+            message = Message("tool", text, call_id=output.call_id or "")
+        else:
+            message = _read_item(item, path, warnings)
         if message is None:
             continue
         if message.role == "assistant" and messages and messages[-1].role == "assistant":
             messages[-1] = _merge(messages[-1], message)
         else:
             messages.append(replace(message, origin=path))
-    return tuple(messages)
+    return History(tuple(messages), loaded)
 
 
 def _merge(reply: Message, addition: Message) -> Message:
@@ -76,6 +94,10 @@ def _read_item(item: Json, path: str, warnings: Warnings) -> Message | None:
         return _read_reasoning(validate(_ReasoningItem, item, path), warnings)
     if item_type in ("function_call", "custom_tool_call"):
         return _read_call(validate(_CallItem, item, path))
+    if item_type == "tool_search_call":
+        search = validate(_SearchCallItem, item, path)
+        call = ToolCall(id=search.call_id or "", name=TOOL_SEARCH, arguments=search.arguments)
+        return Message(role="assistant", text="", calls=(call,))
     if item_type in ("function_call_output", "custom_tool_call_output"):
         result = validate(_CallOutputItem, item, path)
         return Message("tool", join_parts(result.output, warnings), call_id=result.call_id)

@@ -1,10 +1,11 @@
 """The items of a response's `output`: one class for each type, with its JSON and its events."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
-from ...json_input import Json
+from ...json_input import Json, repaired
 from ...replies.blocks import Block
 from .custom_input import CustomInputDecoder
 from .tools import OfferedTool
@@ -166,6 +167,27 @@ class CustomCallItem(_CallItem):
     def may_close(self) -> bool:
         # An agent runs an item that is done, and cannot tell truncated free text, such as half of
         # a patch, from the whole.
+        return self.block.complete
+
+
+class SearchCallItem(OutputItem):
+    """A search for deferred tools. Its arguments are an object, so they come only when whole."""
+
+    def fields(self, text: str) -> Json:
+        return {
+            "type": "tool_search_call",
+            "call_id": self.block.call_id,
+            "execution": "client",
+            "arguments": repaired(json.loads(text)) if text and self.block.complete else {},
+        }
+
+    def delta_events(self, text: str) -> Iterator[ItemEvent]:
+        yield from ()
+
+    def closing_events(self) -> Iterator[ItemEvent]:
+        yield from ()
+
+    def may_close(self) -> bool:
         return self.block.complete
 
 

@@ -11,14 +11,14 @@ from twinkv_common.history.conversation import Conversation, Message
 from ...events import Effort, Format, GenerationRequest
 from ...json_input import Json
 from ...limits import MAX_MESSAGES
-from ..memory import Memory
+from ..memory import History, Memory
 from ..shared.content import Warnings
 from ..shared.fields import CommonFields
 from ..shared.openai_formats import FormatType, JsonSchema, read_format
 from ..shared.validation import Shape, decode, list_or_string, missing
 from ..wire import Exchange, ReadContext
 from .input_items import extend_history
-from .tools import read_call_policy, read_tools
+from .tools import read_call_policy, read_tools, with_loaded
 from .writer import ResponseOptions, ResponsesWriter
 
 # A response repeats these fields of its request as they were sent.
@@ -84,14 +84,15 @@ def read(data: bytes, context: ReadContext) -> Exchange:
     body = decode(_Body, data)
     warnings = Warnings()
     history = extend_history(_stored_history(body, context.memory), body.input, warnings)
-    if not history:
+    if not history.messages:
         raise missing("input")
     if body.top_logprobs:
         warnings.add("logprobs are served by Chat Completions and Completions only")
-    tools = read_tools(body.tools or [], warnings)
+    tools = with_loaded(read_tools(body.tools or [], "tools", warnings), history.loaded_tools)
     conversation = Conversation(
-        messages=_with_instructions(body.instructions, history),
-        tools=tuple(tool.function for tool in tools.values()),
+        messages=_with_instructions(body.instructions, history.messages),
+        tools=tuple(tool.function for tool in tools.values() if not tool.deferred),
+        deferred_tools=tuple(tool.function for tool in tools.values() if tool.deferred),
         id=body.prompt_cache_key or "",
     )
     reasoning = body.reasoning or _Thinking()
@@ -119,12 +120,12 @@ def read(data: bytes, context: ReadContext) -> Exchange:
     return Exchange(request, writer, stream=bool(body.stream), overflow_in_stream=True)
 
 
-def _stored_history(body: _Body, memory: Memory) -> tuple[Message, ...]:
+def _stored_history(body: _Body, memory: Memory) -> History:
     previous_id = body.previous_response_id
     if not previous_id:
-        return ()
+        return History()
     history = memory.history(previous_id)
-    if not history:
+    if history is None:
         raise RequestError(
             f"Previous response with id {previous_id!r} not found: unstored, or expired.",
             "previous_response_id",

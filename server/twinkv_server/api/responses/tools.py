@@ -1,11 +1,12 @@
 """Reads a request's `tools` and `tool_choice`.
 
 Models know only functions with flat names. A tool in a namespace is therefore offered as
-`namespace.name`, and a custom tool, which takes free text, as a function of one string.
+`namespace.name`, a custom tool, which takes free text, as a function of one string, and the
+client's search for deferred tools as the function `tool_search`.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from ...events import CallPolicy
@@ -13,6 +14,8 @@ from ...json_input import Json
 from ..shared.content import Warnings
 from ..shared.tools import ToolName, function_tool, warn_of_skipped_tool
 from ..shared.validation import Shape, expand_type_name, missing, validate
+
+TOOL_SEARCH = "tool_search"
 
 _CUSTOM_TOOL_PARAMETERS = {
     "type": "object",
@@ -26,7 +29,7 @@ class _Grammar(Shape):
 
 
 class _Tool(Shape):
-    """A function, a custom tool, or a namespace that holds several."""
+    """A function, a custom tool, a tool search, or a namespace that holds several."""
 
     type: str
     name: ToolName | None = None
@@ -35,6 +38,7 @@ class _Tool(Shape):
     parameters: Json | None = None
     strict: bool | None = None
     format: _Grammar | None = None
+    defer_loading: bool | None = None
     tools: "list[_Tool] | None" = None
 
 
@@ -48,9 +52,10 @@ class OfferedTool:
     """A tool as the client knows it, with the function that the model sees in its place."""
 
     name: str
-    namespace: str | None
-    custom: bool
-    strict: bool
+    namespace: str | None = None
+    kind: Literal["function", "custom", "tool_search"]
+    deferred: bool = False
+    strict: bool = False
     function: Json
 
 
@@ -60,21 +65,39 @@ def qualified_name(namespace: str | None, name: str) -> str:
     return name
 
 
-def read_tools(entries: list[Json], warnings: Warnings) -> dict[str, OfferedTool]:
+def read_tools(entries: list[Json], field: str, warnings: Warnings) -> dict[str, OfferedTool]:
     """The tools that are served, by qualified name."""
     tools = {}
     for index, entry in enumerate(entries):
         tool_type = entry.get("type")
-        if tool_type not in ("function", "custom", "namespace"):
+        is_own_search = tool_type == TOOL_SEARCH and entry.get("execution") == "client"
+        if tool_type not in ("function", "custom", "namespace") and not is_own_search:
             warn_of_skipped_tool(str(tool_type), warnings)
             continue
-        for tool in _read_entry(entry, f"tools[{index}]"):
+        for tool in _read_entry(entry, f"{field}[{index}]"):
             tools[qualified_name(tool.namespace, tool.name)] = tool
+    return tools
+
+
+def with_loaded(
+    declared: Mapping[str, OfferedTool], loaded: Mapping[str, OfferedTool]
+) -> dict[str, OfferedTool]:
+    """All the tools that a reply may call. With no search to load them, none is deferred."""
+    can_load = any(tool.kind == TOOL_SEARCH for tool in declared.values())
+    tools = {
+        name: replace(tool, deferred=tool.deferred and can_load) for name, tool in declared.items()
+    }
+    for name, tool in loaded.items():
+        if name not in tools or tools[name].deferred:
+            tools[name] = replace(tool, deferred=True)
     return tools
 
 
 def _read_entry(entry: Json, path: str) -> list[OfferedTool]:
     tool = validate(_Tool, entry, path)
+    if tool.type == TOOL_SEARCH:
+        function = function_tool(TOOL_SEARCH, tool.description, tool.parameters)
+        return [OfferedTool(name=TOOL_SEARCH, kind="tool_search", function=function)]
     if tool.type != "namespace":
         return [_offer(tool, path, namespace=None)]
     if tool.tools and not tool.name:
@@ -94,7 +117,8 @@ def _offer(tool: _Tool, path: str, namespace: str | None) -> OfferedTool:
     return OfferedTool(
         name=tool.name,
         namespace=namespace,
-        custom=custom,
+        kind="custom" if custom else "function",
+        deferred=bool(tool.defer_loading),
         strict=bool(tool.strict),
         function=function,
     )

@@ -6,12 +6,10 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from twinkv_common.history.conversation import Message
-
 from ...events import Delta, Done, GenerationRequest
 from ...json_input import Json
 from ...replies.blocks import Block
-from ..memory import Memory
+from ..memory import History, Memory
 from ..shared.block_writer import BlockWriter
 from ..shared.openai_errors import openai_error_body
 from ..shared.sse import frame
@@ -23,6 +21,7 @@ from .output_items import (
     OutputItem,
     ReasoningItem,
     ReasoningSummaryItem,
+    SearchCallItem,
 )
 from .tools import OfferedTool
 
@@ -46,7 +45,7 @@ class ResponseOptions:
     echoed_fields: Json
     tools: Mapping[str, OfferedTool]  # by the name that the model sees
     reasoning_as_summary: bool  # a client that asks for a summary shows no other reasoning
-    history: tuple[Message, ...]
+    history: History
     store: bool  # whether to keep the history and the reply for `previous_response_id`
     compared_id: str | None  # the earlier response against which to explain a cache miss
 
@@ -123,7 +122,9 @@ class ResponsesWriter(BlockWriter):
                 return ReasoningSummaryItem(self._request.signature, block)
             return ReasoningItem(self._request.signature, block)
         tool = self._options.tools[block.name]
-        if tool.custom:
+        if tool.kind == "tool_search":
+            return SearchCallItem(f"tsc_{suffix}", block)
+        if tool.kind == "custom":
             return CustomCallItem(f"ctc_{suffix}", block, tool)
         return FunctionCallItem(f"fc_{suffix}", block, tool)
 
@@ -136,7 +137,8 @@ class ResponsesWriter(BlockWriter):
     def _remember(self, done: Done) -> None:
         history = None
         if self._options.store:
-            history = (*self._options.history, done.reply)
+            earlier = self._options.history
+            history = earlier._replace(messages=(*earlier.messages, done.reply))
         self._memory.remember(self._id, self._request, done, history)
 
     def _empty_response(self, status: str) -> Json:

@@ -1,11 +1,13 @@
 """Tools and their calls, as a request gives them."""
 
 import json
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from ...json_input import Json
+from ...replies.calls import dump_json
 from .content import Warnings
 
 
@@ -27,6 +29,14 @@ def function_tool(name: str, description: str | None, parameters: Json | None) -
         "parameters": parameters or {"type": "object", "properties": {}},
     }
     return {"type": "function", "function": function}
+
+
+def describe_loaded(functions: Sequence[Json]) -> str:
+    """What the model reads where deferred tools are loaded."""
+    if not functions:
+        return "No tool was found."
+    listing = "\n".join(map(dump_json, functions))
+    return f"These tools can be called from now on:\n<tools>\n{listing}\n</tools>"
 
 
 def warn_of_skipped_tool(tool_type: str, warnings: Warnings) -> None:
