@@ -89,6 +89,15 @@ def test_a_billing_line_and_a_late_system_message_cost_nothing(fake, own):
     assert fake.context().index("Late.") > fake.context().index("Fine.")
 
 
+@pytest.mark.parametrize("text", ["Be brief.\n{}", "Be brief.\r\n{}\r\nAnd kind."])
+def test_a_billing_line_costs_nothing_anywhere_in_the_system_text(fake, own, text):
+    first, second = (system(text.format(f"x-anthropic-billing-header: cch={n}")) for n in (1, 2))
+    earlier = fake.chat(first, HI, **own)
+    turn = fake.chat(second, HI, reply_of(earlier), HI, **own)
+    assert turn.twinkv["cached"] == earlier.usage.total_tokens - 1
+    assert "billing" not in fake.context() and text.partition("}")[2].strip() in fake.context()
+
+
 def test_another_conversation_id_never_sees_the_dropped_block(fake):
     first = fake.chat(user(f"Hi {NOTE}"), prompt_cache_key="a")
     assert fake.chat(HI, reply_of(first), HI, prompt_cache_key="b").twinkv["hidden"] == 0

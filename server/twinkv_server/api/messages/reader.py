@@ -200,7 +200,10 @@ def _split_message(
             origin=path,
         )
         return [*results, reply]
-    text = join_parts(parts, warnings)
+    if message.role == "system":
+        text = system_text(parts, warnings)
+    else:
+        text = join_parts(parts, warnings)
     if results and not text:
         return results
     return [*results, Message(message.role, text, origin=path)]

@@ -9,8 +9,8 @@ from pydantic import Field, model_validator
 from ...json_input import Json
 from .validation import Shape, list_or_string
 
-# Claude Code opens its system text with this line, which changes with every request.
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+# Claude Code adds this line to its system text, and it changes with every request.
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 _TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
 
 
