@@ -27,9 +27,17 @@ def digest(tokens):
     return reduce(fold, tokens, 0)
 
 
-def fake_limits(recurrent, ctx=400, lanes=3, chunk=16, cache_bytes=1000, **more):
+def fake_limits(
+    recurrent,
+    ctx=400,
+    lanes=3,
+    chunk=16,
+    cache_bytes=1000,
+    checkpoint_bytes=CHECKPOINT_BYTES,
+    **more,
+):
     return Limits(
-        ctx, lanes, chunk, "float32", cache_bytes, cache_bytes, CHECKPOINT_BYTES * recurrent, **more
+        ctx, lanes, chunk, "float32", cache_bytes, cache_bytes, checkpoint_bytes * recurrent, **more
     )
 
 
@@ -106,7 +114,7 @@ class FakeEngine:
         assert self.limits.has_checkpoints
         self._assert_still(self.lanes[lane].sequence)
         self._call()
-        handle = self.memory.open(None, 0, CHECKPOINT_BYTES)
+        handle = self.memory.open(None, 0, self.limits.checkpoint_tokens)
         self.checkpoints[handle] = self.lanes[lane].recurrent
         return handle
 

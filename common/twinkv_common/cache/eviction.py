@@ -59,7 +59,7 @@ def rank_by_role(node: Node) -> Rank:
         return Rank(CURRENT, node.last_used)
     if not checkpoint.superseded:
         return Rank(FALLBACK, node.last_used)
-    if checkpoint.milestone is Milestone.MINOR:
+    if checkpoint.milestone is Milestone.MINOR or checkpoint.mark is Mark.HEAD:
         return Rank(MINOR_MILESTONE, node.last_used)
     return Rank(SUPERSEDED, checkpoint.last_used)
 

@@ -11,6 +11,7 @@ class Mark(Enum):
     """Why a checkpoint was placed. Later ones with the same mark supersede it, unless SHARED."""
 
     SHARED = auto()  # the end of the system prompt, or a fork
+    HEAD = auto()  # within the system text and the tools, where another project may part
     SPAN = auto()  # before a message that may lose a span
     PROMPT = auto()  # just before the prompt's end
     REPLY = auto()  # the end of a reply

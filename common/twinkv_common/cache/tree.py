@@ -144,16 +144,19 @@ class PrefixTree:
             self.queue.update(node)
 
     def offer_milestone(self, lease: Lease, lane: int) -> None:
-        """Like `checkpoint`, if a milestone is due. It displaces nothing that is worth more."""
-        node = lease.node
-        if node.checkpoint or milestone_at(node, self._checkpoint_tokens) is Milestone.NONE:
+        if milestone_at(lease.node, self._checkpoint_tokens) is not Milestone.NONE:
+            self.offer_checkpoint(lease, lane, Mark.MILESTONE)
+
+    def offer_checkpoint(self, lease: Lease, lane: int, mark: Mark) -> None:
+        """Like `checkpoint`, but it displaces nothing that is worth more than a minor milestone."""
+        if lease.node.checkpoint:
             return
-        self._touch(node)
+        self._touch(lease.node)
         awaited = self._awaited
         try:
-            self._freeze(lease, lane, Mark.MILESTONE, least_age=MINOR_MILESTONE.age(0))
+            self._freeze(lease, lane, mark, least_age=MINOR_MILESTONE.age(0))
         except SavePendingError:
-            self._awaited = awaited  # nobody waits for it: it is offered again after the next chunk
+            self._awaited = awaited  # nobody waits for it, and a later chunk may get one
 
     def close(self, lease: Lease, *, lasting: bool, save_up_to: int, ends_turn: bool) -> None:
         """End a lease, and leave what it published in the cache.
@@ -265,7 +268,7 @@ class PrefixTree:
         node = lease.node
         milestone = milestone_at(node, self._checkpoint_tokens)
         node.checkpoint = Checkpoint(
-            handle, mark, self._now, milestone, superseded=mark is Mark.MILESTONE
+            handle, mark, self._now, milestone, superseded=mark in (Mark.MILESTONE, Mark.HEAD)
         )
         self.queue.update(node)
 

@@ -9,6 +9,7 @@ from .plan import Chat, Plan
 from .spans import SpanScanner
 
 WORTH_A_CHECKPOINT = 8  # one that saves fewer tokens costs more than it saves
+_HEAD_SPACING = 1024  # the most that a prompt loses by parting from a known head
 
 
 def place_marks(plan: Plan, chat: Chat, scanner: SpanScanner, after: int | None = None) -> None:
@@ -23,6 +24,10 @@ def place_marks(plan: Plan, chat: Chat, scanner: SpanScanner, after: int | None 
         shared = common_prefix(before, prompt.tokens[start:])
         if shared >= WORTH_A_CHECKPOINT:
             prompt.marks[start + shared] = mark
+            if mark is Mark.SHARED:
+                within_head = range(_HEAD_SPACING, shared, _HEAD_SPACING)
+                # These come first, so that where positions are rounded together the others win.
+                prompt.marks = dict.fromkeys(within_head, Mark.HEAD) | prompt.marks
 
 
 def _marked_messages(

@@ -138,8 +138,11 @@ class Lanes:
         self.tree.advance(run.lease, run.tokens[: reusable_length(self._limits, run.position)])
         if not self._limits.has_checkpoints or run.lease.node.end != run.position:
             return
-        if run.position in prompt.marks:
-            self.checkpoint(run, prompt.marks[run.position])
+        mark = prompt.marks.get(run.position)
+        if mark is Mark.HEAD:
+            self.tree.offer_checkpoint(run.lease, run.lane, mark)
+        elif mark:
+            self.checkpoint(run, mark)
         elif run.position < len(prompt.tokens):
             self.tree.offer_milestone(run.lease, run.lane)
 

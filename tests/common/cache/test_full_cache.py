@@ -97,3 +97,27 @@ def test_the_work_of_evicting_does_not_grow_with_the_cache():
         return len(ranked)
 
     assert ranks_for_a_request(20_000) <= 1.5 * ranks_for_a_request(2000)
+
+
+HEAD = "".join(f"rule {number}. " for number in range(600))
+# A 27B hybrid's costs, at which milestones stand 7,000 tokens apart.
+DEAR_CHECKPOINTS = {"ctx": 8000, "chunk": 768, "checkpoint_bytes": 2349}
+
+
+@pytest.mark.parametrize("shared", [1023, 1025, 4100, len(HEAD) - 1])
+def test_a_prompt_that_parts_from_a_known_head_loses_at_most_1024_tokens(shared):
+    core = Core(True, cache_bytes=100_000, **DEAR_CHECKPOINTS)
+    core.ask(system(HEAD), GO)
+    other_project = core.ask(system(f"{HEAD[:shared]}# Other rules"), GO)
+    assert other_project.reuse.cached >= shared - 1024
+
+
+def test_checkpoints_in_a_head_take_no_memory_that_a_live_conversation_needs():
+    core = Core(True, cache_bytes=30_000, **DEAR_CHECKPOINTS)
+    histories = [[system(f"{project}{HEAD}")] for project in "ab"]
+    for turn in range(3):
+        for history in histories:
+            history.append(GO)
+            request = core.ask(*history)
+            assert turn == 0 or request.reuse.prefilled <= NEW_TURN
+            history.append(request.reply)
