@@ -201,9 +201,8 @@ def _split_message(
         )
         return [*results, reply]
     if message.role == "system":
-        text = system_text(parts, warnings)
-    else:
-        text = join_parts(parts, warnings)
+        return [*results, Message("system", system_text(parts, warnings), origin=path)]
+    text = join_parts(parts, warnings)
     if results and not text:
         return results
     return [*results, Message(message.role, text, origin=path)]
