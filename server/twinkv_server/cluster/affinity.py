@@ -9,7 +9,7 @@ from twinkv_common.history.conversation import Conversation, Message
 from twinkv_common.history.spans import DEFAULT_TAGS, SpanScanner
 from twinkv_common.history.visible import chain, conversation_key
 
-from ..api.memory import Memory
+from ..api.memory import History, Memory
 from ..api.routes import read_request
 from ..api.wire import Writer
 
@@ -31,9 +31,9 @@ class _RemoteMemory(Memory):
 
     requested_id = ""
 
-    def history(self, key: str) -> tuple[Message, ...]:
+    def history(self, key: str) -> History:
         self.requested_id = key
-        return (Message("user", key),)
+        return History((Message("user", key),))
 
     def holder(self) -> int | None:
         found = _RESPONSE_ID.match(self.requested_id)

@@ -43,6 +43,11 @@ def test_the_key_outlives_rewrites_and_tells_conversations_apart():
     assert key_of(user("a"), prompt_cache_key="id") == key_of(user("b"), prompt_cache_key="id")
 
 
+def test_a_request_is_pinned_to_the_replica_that_stores_its_previous_response():
+    body = json.dumps({"input": "Go on.", "previous_response_id": "resp_3xabc"}).encode()
+    assert read_affinity("/v1/responses", body, "", []).pinned == 3
+
+
 @contextmanager
 def cluster(folder, *flags, **options):
     """It must leave no process behind."""
