@@ -40,7 +40,7 @@ class _Block(Part):
 
 
 class _ResultPart(Part):
-    tool_name: str | None = None  # of a `tool_reference`
+    tool_name: str = ""  # of a `tool_reference`
 
 
 class _ToolResult(Shape):
