@@ -126,3 +126,38 @@ def test_a_searched_tool_costs_only_its_definition_and_stays_loaded(
     assert third.twinkv["reason"] is None
     for [item] in (second.output, third.output):
         assert (item.namespace, item.name, item.arguments) == ("editor", "Jump", '{"line": 7}')
+
+
+def test_a_tool_is_defined_once_however_often_it_is_referenced(qwen, own):
+    qwen.say(call("Find", "query", "jump"))
+    history = after_a_reference(messages(qwen, own, [ASK], [FIND, JUMP]), "Jump")
+    history[-1]["content"][0]["content"] *= 3
+    messages(qwen, own, history, [FIND, JUMP])
+    assert qwen.context().count(DESCRIPTION) == 1
+
+
+def test_a_forced_tool_is_shown_though_it_was_never_loaded(qwen, own):
+    qwen.say(call("Jump", "line", 7))
+    choice = {"type": "tool", "name": "Jump"}
+    qwen.claude.messages.create(
+        model="any", max_tokens=99, messages=[ASK], tools=[FIND, JUMP], tool_choice=choice
+    )
+    assert DESCRIPTION in qwen.context()
+    choice = {"type": "function", "name": "Jump"}
+    respond(qwen, False, input=[ASK], tools=[SEARCH, DEFERRED_FUNCTION], tool_choice=choice, **own)
+    assert DESCRIPTION in qwen.context()
+
+
+def test_a_request_with_no_tools_reads_no_call_to_a_loaded_one(qwen, own):
+    search = {"type": "tool_search_call", "call_id": "a", "arguments": {}}
+    found = {"type": "tool_search_output", "call_id": "a", "tools": [DEFERRED_FUNCTION]}
+    qwen.say(call("Jump", "line", 7))
+    [item] = respond(qwen, False, input=[ASK, search, found], **own).output
+    assert item.type == "message"
+
+
+def test_the_search_can_be_among_the_allowed_tools(qwen, own):
+    qwen.say(call("tool_search", "query", "jump"))
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "tool_search"}]}
+    [item] = respond(qwen, False, input=[ASK], tools=[SEARCH], tool_choice=choice, **own).output
+    assert item.type == "tool_search_call"

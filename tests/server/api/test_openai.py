@@ -98,6 +98,12 @@ def test_a_billing_line_costs_nothing_anywhere_in_the_system_text(fake, own, tex
     assert "billing" not in fake.context() and text.partition("}")[2].strip() in fake.context()
 
 
+def test_a_billing_line_is_dropped_from_instructions(fake, own):
+    instructions = "Be brief.\nx-anthropic-billing-header: cch=1"
+    fake.client.responses.create(model="any", input="Hi.", instructions=instructions, **own)
+    assert "Be brief." in fake.context() and "billing" not in fake.context()
+
+
 def test_another_conversation_id_never_sees_the_dropped_block(fake):
     first = fake.chat(user(f"Hi {NOTE}"), prompt_cache_key="a")
     assert fake.chat(HI, reply_of(first), HI, prompt_cache_key="b").twinkv["hidden"] == 0

@@ -2,7 +2,6 @@
 
 import json
 import secrets
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -112,14 +111,42 @@ class _Body(CommonFields):
     diagnostics: _Diagnostics | None = None
 
 
+class _References:
+    """Reads one request's references to tools, in order."""
+
+    def __init__(self, tools: list[_Tool], warnings: Warnings) -> None:
+        self.loaded: set[str] = set()
+        self._tools = {tool.name: tool for tool in tools}
+        self._warnings = warnings
+
+    def expand(self, part: _ResultPart) -> Part:
+        if part.type != "tool_reference":
+            return part
+        return Part(type="text", text=self._text_for(part.tool_name))
+
+    def _text_for(self, name: str) -> str:
+        # A client resends its history, so a reference to a tool that has gone must not be an error.
+        if name not in self._tools:
+            self._warnings.add("a tool_reference names a tool that is not among the tools")
+            return f"The tool {name} is no longer offered."
+        if name in self.loaded:
+            return f"The tool {name} is loaded already."
+        self.loaded.add(name)
+        return describe_loaded([self._tools[name].function])
+
+
 def read(data: bytes, context: ReadContext) -> Exchange:
     body = decode(_Body, data)
     warnings = Warnings()
     tools = _read_tools(body.tools or [], warnings)
-    messages = _read_messages(body, {tool.name: tool for tool in tools}, warnings)
+    references = _References(tools, warnings)
+    messages = _read_messages(body, references, warnings)
+    choice = body.tool_choice or _Choice(type="auto")
+    for tool in tools:
+        if tool.name == choice.name and tool.name not in references.loaded:
+            tool.defer_loading = False  # the model must see a tool that it is made to call
     conversation = _make_conversation(messages, tools, body.metadata or _Metadata())
 
-    choice = body.tool_choice or _Choice(type="auto")
     output_format = _read_format(body)
     if conversation.prefill and (output_format or choice.requires_call):
         raise RequestError(
@@ -160,18 +187,18 @@ def _make_conversation(
     )
 
 
-def _read_messages(body: _Body, tools: Mapping[str, _Tool], warnings: Warnings) -> list[Message]:
+def _read_messages(body: _Body, references: _References, warnings: Warnings) -> list[Message]:
     messages = []
     system = system_text(body.system, warnings)
     if system:
         messages.append(Message("system", system, origin="system"))
     for index, message in enumerate(body.messages):
-        messages.extend(_split_message(message, f"messages[{index}]", tools, warnings))
+        messages.extend(_split_message(message, f"messages[{index}]", references, warnings))
     return messages
 
 
 def _split_message(
-    message: _Message, path: str, tools: Mapping[str, _Tool], warnings: Warnings
+    message: _Message, path: str, references: _References, warnings: Warnings
 ) -> list[Message]:
     """Each tool result becomes a message of its own, ahead of the rest of the content."""
     results: list[Message] = []
@@ -181,7 +208,7 @@ def _split_message(
     for index, block in enumerate(message.content):
         block_path = f"{path}.content[{index}]"
         if block.type == "tool_result":
-            text = _result_text(block, block_path, tools, warnings)
+            text = _result_text(block, block_path, references, warnings)
             results.append(Message("tool", text, call_id=block.tool_use_id or "", origin=path))
         elif block.type == "tool_use":
             calls.append(_read_call(block, message.role, block_path))
@@ -208,22 +235,12 @@ def _split_message(
     return [*results, Message(message.role, text, origin=path)]
 
 
-def _result_text(block: _Block, path: str, tools: Mapping[str, _Tool], warnings: Warnings) -> str:
+def _result_text(block: _Block, path: str, references: _References, warnings: Warnings) -> str:
     result = validate(_ToolResult, {"content": block.content}, path)
-    text = join_parts([_with_definition(part, tools) for part in result.content], warnings)
+    text = join_parts(map(references.expand, result.content), warnings)
     if block.is_error:
         return f"Error: {text}"
     return text
-
-
-def _with_definition(part: _ResultPart, tools: Mapping[str, _Tool]) -> Part:
-    """A reference to a tool is read as that tool's definition."""
-    if part.type != "tool_reference":
-        return part
-    # A client resends its history, so a reference to a tool that has gone must not be an error.
-    if part.tool_name not in tools:
-        return Part(type="text", text=f"The tool {part.tool_name} is no longer offered.")
-    return Part(type="text", text=describe_loaded([tools[part.tool_name].function]))
 
 
 def _read_call(block: _Block, role: str, path: str) -> ToolCall:
@@ -259,7 +276,8 @@ def _read_tools(tools: list[_Tool], warnings: Warnings) -> list[_Tool]:
     # With no tool to load them, or only the provider's own search, the model must see them all.
     has_hosted_search = any((tool.type or "").startswith("tool_search_tool") for tool in tools)
     if has_hosted_search or all(tool.defer_loading for tool in functions):
-        return [tool.model_copy(update={"defer_loading": False}) for tool in functions]
+        for tool in functions:
+            tool.defer_loading = False
     return functions
 
 

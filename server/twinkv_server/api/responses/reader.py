@@ -12,7 +12,7 @@ from ...events import Effort, Format, GenerationRequest
 from ...json_input import Json
 from ...limits import MAX_MESSAGES
 from ..memory import History, Memory
-from ..shared.content import Warnings
+from ..shared.content import Warnings, without_billing_line
 from ..shared.fields import CommonFields
 from ..shared.openai_formats import FormatType, JsonSchema, read_format
 from ..shared.validation import Shape, decode, list_or_string, missing
@@ -88,7 +88,8 @@ def read(data: bytes, context: ReadContext) -> Exchange:
         raise missing("input")
     if body.top_logprobs:
         warnings.add("logprobs are served by Chat Completions and Completions only")
-    tools = with_loaded(read_tools(body.tools or [], "tools", warnings), history.loaded_tools)
+    declared = read_tools(body.tools or [], "tools", warnings)
+    tools = with_loaded(declared, history.loaded_tools, body.tool_choice)
     conversation = Conversation(
         messages=_with_instructions(body.instructions, history.messages),
         tools=tuple(tool.function for tool in tools.values() if not tool.deferred),
@@ -137,9 +138,10 @@ def _with_instructions(
     instructions: str | None, history: tuple[Message, ...]
 ) -> tuple[Message, ...]:
     """Instructions hold for one request, so they are no part of the history that is stored."""
-    if not instructions:
+    text = without_billing_line(instructions or "")
+    if not text:
         return history
-    return (Message("system", instructions, origin="instructions"), *history)
+    return (Message("system", text, origin="instructions"), *history)
 
 
 def _read_format(text: _Text | None) -> Format | None:

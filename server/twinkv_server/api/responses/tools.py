@@ -80,17 +80,27 @@ def read_tools(entries: list[Json], field: str, warnings: Warnings) -> dict[str,
 
 
 def with_loaded(
-    declared: Mapping[str, OfferedTool], loaded: Mapping[str, OfferedTool]
+    declared: Mapping[str, OfferedTool], loaded: Mapping[str, OfferedTool], tool_choice: Any
 ) -> dict[str, OfferedTool]:
-    """All the tools that a reply may call. With no search to load them, none is deferred."""
+    """All the tools that a reply may call. Declaring none withdraws the loaded ones too."""
+    if not declared:
+        return {}
+    choice = _read_choice(tool_choice)
+    forced = qualified_name(choice.namespace, choice.name or "")
     can_load = any(tool.kind == TOOL_SEARCH for tool in declared.values())
-    tools = {
-        name: replace(tool, deferred=tool.deferred and can_load) for name, tool in declared.items()
-    }
+    tools = {}
+    for name, tool in declared.items():
+        # The model must see a tool that nothing could load, or that it is made to call.
+        is_needed = name not in loaded and (not can_load or name == forced)
+        tools[name] = replace(tool, deferred=tool.deferred and not is_needed)
     for name, tool in loaded.items():
         if name not in tools or tools[name].deferred:
             tools[name] = replace(tool, deferred=True)
     return tools
+
+
+def _read_choice(tool_choice: Any) -> _Choice:
+    return validate(_Choice, expand_type_name(tool_choice or "auto"), "tool_choice")
 
 
 def _read_entry(entry: Json, path: str) -> list[OfferedTool]:
@@ -134,7 +144,7 @@ def _describe_custom(tool: _Tool) -> str:
 def read_call_policy(
     tool_choice: Any, tools: Mapping[str, OfferedTool], parallel: bool
 ) -> CallPolicy:
-    choice = validate(_Choice, expand_type_name(tool_choice or "auto"), "tool_choice")
+    choice = _read_choice(tool_choice)
     allowed: set[str] | None = None
     required = choice.type == "required" or choice.mode == "required"
     if choice.type in ("function", "custom"):
@@ -146,5 +156,7 @@ def read_call_policy(
     elif choice.type in ("none", "allowed_tools"):
         listed = choice.tools or []
         allowed = {qualified_name(tool.namespace, tool.name) for tool in listed if tool.name}
+        if TOOL_SEARCH in tools and any(tool.type == TOOL_SEARCH for tool in listed):
+            allowed.add(TOOL_SEARCH)
     strict = {name for name, tool in tools.items() if tool.strict}
     return CallPolicy(allowed=allowed, required=required, parallel=parallel, strict=strict)

@@ -62,4 +62,8 @@ def _part_text(part: Part, warnings: Warnings) -> str:
 
 
 def system_text(parts: Iterable[Part], warnings: Warnings) -> str:
-    return _BILLING_LINE.sub("", join_parts(parts, warnings))
+    return without_billing_line(join_parts(parts, warnings))
+
+
+def without_billing_line(text: str) -> str:
+    return _BILLING_LINE.sub("", text)
