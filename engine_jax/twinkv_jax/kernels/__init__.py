@@ -153,9 +153,9 @@ class Kernels(NamedTuple):
 
     def mlp(self, x: Array, matrices: MlpMatrices, activation: ActivationFunction) -> Array:
         """A gated MLP with no biases."""
-        gate, up, down = matrices
+        gate, up, down = matrices.gate, matrices.up, matrices.down
         if not (self._multiplies_packed(gate, up) and self._multiplies_packed(down)):
-            return self.matmul(activation(self.matmul(x, gate)) * self.matmul(x, up), down)
+            return self.matmul(activation(self.matmul(x, gate), self.matmul(x, up)), down)
         from .cuda.packed_matmul import packed_mlp
 
         flat = x.reshape(-1, x.shape[-1])

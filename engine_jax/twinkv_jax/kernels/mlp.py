@@ -1,7 +1,6 @@
 """The parts of a gated MLP, as the kernels take them."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -11,11 +10,11 @@ from twinkv_common.model.layers import Activation
 
 from ..weights.packed import Matrix, Tensors
 
-ActivationFunction = Callable[[Array], Array]
+ActivationFunction = Callable[[Array, Array], Array]  # of the gate and the up projection
 
 ACTIVATIONS: dict[Activation, ActivationFunction] = {
-    "silu": jax.nn.silu,
-    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+    "silu": lambda gate, up: jax.nn.silu(gate) * up,
+    "gelu_tanh": lambda gate, up: jax.nn.gelu(gate, approximate=True) * up,
 }
 
 

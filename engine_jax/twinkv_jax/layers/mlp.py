@@ -16,4 +16,4 @@ def forward(spec: Mlp, kernels: Kernels, weights: Tensors, x: Array) -> Array:
         return kernels.mlp(x, MlpMatrices.named(weights, spec.name), activation)
     gate = linear(kernels, weights, f"{spec.name}.gate_proj", x)
     up = linear(kernels, weights, f"{spec.name}.up_proj", x)
-    return linear(kernels, weights, f"{spec.name}.down_proj", activation(gate) * up)
+    return linear(kernels, weights, f"{spec.name}.down_proj", activation(gate, up))

@@ -14,6 +14,7 @@ from twinkv_common.model.quantization import Packing, Quantization
 from twinkv_jax.kernels import Kernels
 from twinkv_jax.kernels.cuda import grouped_matmul, packed_matmul, product
 from twinkv_jax.kernels.cuda.product_trial import random_matrix, random_mlp, random_tokens
+from twinkv_jax.kernels.mlp import ACTIVATIONS
 from twinkv_jax.weights.packed import Fp8, Packed
 
 HOPPER = Kernels(False, 128, hopper=frozenset({"packed_matmul", "grouped_matmul"}), interpret=True)
@@ -80,7 +81,7 @@ def test_a_packed_mlp(packing, tokens):
     x, matrices = random_tokens(tokens, 768), random_mlp(768, 128, packing)
     gate, up, down = map(dense, matrices)
     expected = rounded(hidden_units(rounded(x), gate, up)) @ down.T
-    assert_rounds_to(HOPPER.mlp(x, matrices, jax.nn.silu), expected)
+    assert_rounds_to(HOPPER.mlp(x, matrices, ACTIVATIONS["silu"]), expected)
 
 
 def test_other_matrices_are_left_to_xla():
@@ -138,7 +139,7 @@ def test_experts_read_only_those_that_are_chosen(kernels, packing, case):
         is_chosen = np.isin(np.arange(6), chosen)[:, None, None]
         return part if part.dtype == jnp.uint32 else jnp.where(is_chosen, part, jnp.nan)
 
-    ours = kernels.experts(x, jnp.array(chosen), jax.tree.map(spoil, stacks), jax.nn.silu)
+    ours = kernels.experts(x, jnp.array(chosen), jax.tree.map(spoil, stacks), ACTIVATIONS["silu"])
     if kernels.interpret:
         assert_rounds_to(ours, np.array(expected))
     else:  # it does not round the same values

@@ -76,6 +76,6 @@ def trial(spec: ModelSpec, dtype: str, *, interpret: bool) -> list[Comparison]:
         for count in token_counts(width, interpret):
             x = random_tokens(count, width)
             ours = packed_mlp(x, matrices, activation, interpret=interpret)
-            expected = reference(activation(reference(x, gate)) * reference(x, up), down)
+            expected = reference(activation(reference(x, gate), reference(x, up)), down)
             comparisons.append(comparison(ours, expected))
     return comparisons

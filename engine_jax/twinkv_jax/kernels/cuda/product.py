@@ -128,7 +128,7 @@ def multiply(
     interpret: bool,
     tiles: Tiles | None = None,
 ) -> Array:
-    """`x [rows, in]` by one matrix, or `activation(first product) * second product`.
+    """`x [rows, in]` by one matrix, or `activation(first product, second product)`.
 
     The result is `[splits, rows, out]`. With no `tiles`, the tiles are consecutive and full. With
     them, rows that no tile has are left unwritten, and `x` must reach to the end of a full tile.
@@ -223,7 +223,7 @@ def _run_block(
         products = [accumulator[...] for accumulator in accumulators]
         if activation:
             gate, up = products
-            products = [activation(gate) * up]
+            products = [activation(gate, up)]
         for rows, product in zip(bands, products, strict=True):
             product = product.astype(output.dtype)
             if tiles is None:

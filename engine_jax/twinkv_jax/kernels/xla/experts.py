@@ -34,9 +34,9 @@ def run_experts(
 
     def run_tile(tile: _Tiles) -> Array:
         inputs = x[tile.tokens]
-        gate = activation(matmul(inputs, select(stacks.gate, tile.experts)))
+        gate = matmul(inputs, select(stacks.gate, tile.experts))
         up = matmul(inputs, select(stacks.up, tile.experts))
-        return matmul(gate * up, select(stacks.down, tile.experts))
+        return matmul(activation(gate, up), select(stacks.down, tile.experts))
 
     by_tile: Array = lax.map(run_tile, tiles, batch_size=tiles_at_once)
     return by_tile.reshape(-1, x.shape[-1])[slots].reshape(*chosen.shape, -1)
