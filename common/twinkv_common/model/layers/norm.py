@@ -13,6 +13,7 @@ class Norm:
     size: int
     eps: float
     unit_offset: UnitOffset = "never"
+    weighted: bool = True  # if not, it has no weight, and only divides by the root mean square
 
     @property
     def weight_name(self) -> str:
@@ -20,6 +21,8 @@ class Norm:
 
     @property
     def weights(self) -> dict[str, Weight]:
+        if not self.weighted:
+            return {}
         weight = Weight(shape=(self.size,), role="vector", unit_offset=self.unit_offset)
         return {self.weight_name: weight}
 
