@@ -24,7 +24,8 @@ class Weight:
     """A tensor of the weight files, in the shape that Hugging Face publishes."""
 
     shape: tuple[int, ...]
-    role: Literal["matrix", "vector", "convolution"]
+    # A vector is any small table of floats. Indices are integers, which engines hold as int32.
+    role: Literal["matrix", "vector", "convolution", "indices"]
     float32: bool = False  # the model's type is too coarse for it
     split: Split | None = None  # None if every rank holds all of it
     first_rank_only: bool = False  # it is added before an all-reduce, so other ranks hold zeros
