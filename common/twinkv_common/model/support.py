@@ -12,6 +12,7 @@ class Kind(StrEnum):
     ATTENTION = "attention"
     SLIDING_ATTENTION = "sliding-window attention"
     GATED_DELTA = "the gated delta rule"
+    COMPRESSED_ATTENTION = "compressed attention"
     MLP = "an MLP"
     EXPERTS = "a mixture of experts"
     MTP_HEAD = "an MTP head"
