@@ -6,17 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from .formats import AFFINE, FP8, MXFP4, WHOLE_ROW, Format
+from .layout import USUAL_LAYOUT, Layout, matches
 from .tensors import Weight
 
-_PREFIX = re.compile(r"^(model\.language_model\.|language_model\.(model\.)?|model\.)")
 # The quantisers for GPUs leave these alone, whether or not a config says so.
 _SELDOM_PACKED = re.compile(r"embed_tokens|lm_head|.*\.(gate|shared_expert_gate|in_proj_[ab])")
 _SMALLEST_GROUP = 32
-
-
-def plain_name(stored: str) -> str:
-    """A tensor's name, less the prefix that each kind of weight file gives the text model."""
-    return _PREFIX.sub("", stored)
 
 
 @dataclass(frozen=True)
@@ -78,16 +73,22 @@ class Quantization:
     exceptions: frozenset[tuple[str, Packing | None]] = frozenset()
     skipped: tuple[str, ...] = ()  # patterns, each found in the names of modules left unpacked
 
-    def packings(self, weights: Mapping[str, Weight]) -> dict[str, Packing]:
+    def packings(
+        self, weights: Mapping[str, Weight], layout: Layout = USUAL_LAYOUT
+    ) -> dict[str, Packing]:
         """The weights that are packed."""
-        exceptions = dict(self.exceptions)
+        exceptions = {layout.declared_name(name): packing for name, packing in self.exceptions}
         skipped = [re.compile(pattern) for pattern in self.skipped]
         packings = {}
         for name, weight in weights.items():
-            if name in exceptions and weight.role == "matrix":
-                packing = exceptions[name]
-            elif not weight.packable or (
-                not self.usual.format.mlx_mode and _is_skipped(name, skipped)
+            holders = [name, *(fused_name for fused_name, _ in layout.fusions(name))]
+            own = [exceptions[holder] for holder in holders if holder in exceptions]
+            if own and weight.role == "matrix":
+                packing = own[0]
+            elif not weight.packable:
+                packing = None
+            elif not self.usual.format.mlx_mode and (
+                matches(name, layout.unpacked) or any(_is_skipped(h, skipped) for h in holders)
             ):
                 packing = None
             else:

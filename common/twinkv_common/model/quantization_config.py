@@ -8,7 +8,8 @@ from typing import Any
 from ..errors import StartupError
 from . import formats
 from .formats import FP8_BLOCK, WHOLE_ROW, Format
-from .quantization import Packing, Quantization, plain_name
+from .layout import plain_name
+from .quantization import Packing, Quantization
 
 Settings = Mapping[str, Any]
 

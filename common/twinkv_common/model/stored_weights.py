@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..errors import StartupError
 from .formats import MLX_FORMATS
-from .quantization import Packing, plain_name
+from .layout import plain_name
+from .quantization import Packing
 from .spec import ModelSpec
 
 Tensor = TypeVar("Tensor")

@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 from tests.support.models import FIXTURES, HYBRID
 from twinkv_common.model.families import read_config
-from twinkv_common.model.quantization import plain_name
+from twinkv_common.model.layout import plain_name
 from twinkv_common.model.sharding import Sharding
 
 
