@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,7 +40,7 @@ def load_tensors(spec: ModelSpec, mesh: Mesh, load: Callable[[str], Any], *, joi
     """
     groups = defaultdict(list)
     for name in spec.weights:
-        groups[_group_of(name) if join else name].append(name)
+        groups[_group_of(name, spec.weights) if join else name].append(name)
 
     def size(group: str) -> int:
         return sum(math.prod(spec.weights[name].shape) for name in groups[group])
@@ -56,13 +56,14 @@ def load_tensors(spec: ModelSpec, mesh: Mesh, load: Callable[[str], Any], *, joi
     return tensors
 
 
-def _group_of(name: str) -> str:
+def _group_of(name: str, declared: Container[str]) -> str:
     """The MTP head's matrices stay apart, since most passes need only its keys and values."""
     if name.startswith("layers.") and name.endswith(".weight"):
         module, _, member = name.removesuffix(".weight").rpartition(".")
         for members in (ATTENTION_INPUTS, DELTA_INPUTS, DELTA_GATES):
             if member in members:
-                return joined_name(module, members)
+                present = [each for each in members if f"{module}.{each}.weight" in declared]
+                return joined_name(module, present)
     return name
 
 

@@ -58,6 +58,8 @@ class Weights:
         return self._loaded[self._prefix + name].tensors["weight"]
 
     def norm(self, norm: Norm) -> Transform:
+        if not norm.weighted:
+            return lambda x: mx.fast.rms_norm(x, None, norm.eps)
         module: Transform = self._fill(norm.name, RMSNorm(norm.size, norm.eps))
         return module
 
