@@ -85,10 +85,9 @@ class Quantization:
             own = [exceptions[holder] for holder in holders if holder in exceptions]
             if own and weight.role == "matrix":
                 packing = own[0]
-            elif not weight.packable:
-                packing = None
-            elif not self.usual.format.mlx_mode and (
-                matches(name, layout.unpacked) or any(_is_skipped(h, skipped) for h in holders)
+            elif not weight.packable or (
+                not self.usual.format.mlx_mode
+                and any(matches(h, layout.unpacked) or _is_skipped(h, skipped) for h in holders)
             ):
                 packing = None
             else:
