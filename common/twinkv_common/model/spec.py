@@ -8,7 +8,7 @@ from functools import cached_property
 
 from ..errors import StartupError
 from .formats import AFFINE, Format
-from .layers import Layer, MtpHead, Norm
+from .layers import HyperHead, Layer, LayerEmbeddings, MtpHead, Norm
 from .quantization import Packing, Quantization
 from .support import Kind
 from .tensors import Export, Split, State, StateKey, Weight, matrix, prefixed
@@ -53,6 +53,9 @@ class ModelSpec:
     tied: bool = False  # whether the embedding is also the output matrix
     tied_by_files: bool = False  # whether an output matrix in the files, or none, overrides `tied`
     embedding_scale: float = 1.0  # on the embeddings that enter the first layer
+    layer_embeddings: LayerEmbeddings | None = None  # for the layers' input gates
+    hyper_head: HyperHead | None = None  # before the norm, if the layers have hyper-connections
+    logit_cap: float | None = None  # the logits become `cap * tanh(logits / cap)`
     mtp_head: MtpHead | None = field(default=None, hash=False)  # the one that the family may have
     mtp: bool = False  # whether that head is loaded
     quantization: Quantization | None = None
@@ -78,8 +81,9 @@ class ModelSpec:
     @property
     def kinds(self) -> set[Kind]:
         """The kinds that an engine must have to run this model."""
-        kinds = {layer.mixer.kind for layer in self.all_layers}
-        kinds.update(layer.feed_forward.kind for layer in self.all_layers)
+        kinds = {kind for layer in self.all_layers for kind in layer.kinds}
+        if self.layer_embeddings:
+            kinds.add(self.layer_embeddings.kind)
         if self.loaded_head:
             kinds.add(self.loaded_head.kind)
         return kinds
@@ -101,10 +105,21 @@ class ModelSpec:
         weights = {"embed_tokens.weight": embedding, **self.norm.weights}
         if not self.tied:
             weights["lm_head.weight"] = embedding
+        weights.update(self.outer_weights)
         for index, layer in enumerate(self.layers):
             weights.update(prefixed(f"layers.{index}", layer.weights))
         if self.loaded_head:
             weights.update(prefixed("mtp", self.loaded_head.weights))
+        return weights
+
+    @property
+    def outer_weights(self) -> Mapping[str, Weight]:
+        """Those of the optional parts before the first layer and after the last."""
+        weights = {}
+        if self.layer_embeddings:
+            weights.update(self.layer_embeddings.weights(self.vocab))
+        if self.hyper_head:
+            weights.update(self.hyper_head.weights)
         return weights
 
     @cached_property
@@ -140,14 +155,21 @@ class ModelSpec:
 
     @cached_property
     def exports(self) -> Mapping[str, Export]:
-        """The tensors in which the states leave an engine, by name. See docs/disk.md."""
-        members = defaultdict(list)
+        """The tensors in which the states leave an engine, by name. See docs/disk.md.
+
+        States that give one name but differ, as in shape, go in `name`, `name.1` and so on.
+        """
+        by_name: dict[str, dict[State, list[StateKey]]] = defaultdict(dict)
         for key, state in self.states.items():
-            members[state.export].append(key)
-        return {name: self._export_of(keys) for name, keys in members.items()}
+            by_name[state.export].setdefault(state, []).append(key)
+        exports = {}
+        for name, by_state in by_name.items():
+            for number, members in enumerate(by_state.values()):
+                exports[f"{name}.{number}" if number else name] = self._export_of(members)
+        return exports
 
     def _export_of(self, members: list[StateKey]) -> Export:
-        [state] = {self.states[key] for key in members}  # states of other shapes need other names
+        state = self.states[members[0]]
         layers = len({key.layer for key in members})
         leading = []
         if state.stacked:

@@ -4,23 +4,34 @@ All are frozen and hashable. `width` is always the model's, and the names of a l
 follow `layers.N.` in the weight files.
 """
 
-from .attention import Attention
+from .attention import Attention, QueryScale
+from .compressed_attention import CompressedAttention, Compressor, Indexer
 from .experts import Experts
 from .gated_delta import GatedDelta
+from .hyper_connections import HyperConnection, HyperHead
 from .layer import FeedForward, Layer, Mixer
 from .mlp import Activation, Mlp
 from .mtp import MtpHead
 from .norm import Norm
+from .per_layer_inputs import InputGate, LayerEmbeddings
 
 __all__ = [
     "Activation",
     "Attention",
+    "CompressedAttention",
+    "Compressor",
     "Experts",
     "FeedForward",
     "GatedDelta",
+    "HyperConnection",
+    "HyperHead",
+    "Indexer",
+    "InputGate",
     "Layer",
+    "LayerEmbeddings",
     "Mixer",
     "Mlp",
     "MtpHead",
     "Norm",
+    "QueryScale",
 ]

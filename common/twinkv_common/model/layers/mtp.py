@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from ..support import Kind
 from ..tensors import State, Weight, matrix, prefixed
+from .hyper_connections import HyperHead
 from .layer import Layer
 from .norm import Norm, norm_weights
 
@@ -13,12 +14,18 @@ class MtpHead:
     """`norm(layer(fc(embedding_norm(token's embedding), hidden_norm(previous hidden vector))))`.
 
     It uses the model's embedding and output matrix. Its weights' names follow `mtp.`.
+
+    With a `hyper_head`, the hidden vector is the residual streams that the last layer leaves, or
+    that this layer left for the previous draft. Each stream enters the layer as
+    `e_proj(embedding_norm(token's embedding)) + h_proj(hidden_norm(previous stream))`, and the
+    output is `norm(hyper_head(the layer's streams))`.
     """
 
     width: int
     embedding_norm: Norm
     hidden_norm: Norm
     layer: Layer
+    hyper_head: HyperHead | None = None
     norm: Norm
     offset_in_files: frozenset[str] = frozenset()  # the norms' weights that have their 1 already
 
@@ -30,7 +37,7 @@ class MtpHead:
     def weights(self) -> dict[str, Weight]:
         weights = {
             **norm_weights(self.embedding_norm, self.hidden_norm, self.norm),
-            "fc.weight": matrix(self.width, 2 * self.width),
+            **self._projections(),
             **prefixed("layers.0", self.layer.weights),
         }
         for name in self.offset_in_files:
@@ -41,10 +48,17 @@ class MtpHead:
     @property
     def states(self) -> dict[str, State]:
         """Its layer's, and the model's last hidden vector, which pairs with the next token."""
-        hidden = State(
-            shape=(self.width,), per_token=False, export="hidden", float32=True, stacked=False
-        )
+        size = self.width
+        if self.hyper_head:
+            size *= self.hyper_head.streams
+        hidden = State(shape=(size,), per_token=False, export="hidden", float32=True, stacked=False)
         return self.layer.states | {"hidden": hidden}
 
     def sharded(self, tp_size: int) -> "MtpHead":
         return replace(self, layer=self.layer.sharded(tp_size))
+
+    def _projections(self) -> dict[str, Weight]:
+        if not self.hyper_head:
+            return {"fc.weight": matrix(self.width, 2 * self.width)}
+        square = matrix(self.width, self.width)
+        return {"e_proj.weight": square, "h_proj.weight": square, **self.hyper_head.weights}
