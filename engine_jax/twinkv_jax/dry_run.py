@@ -4,7 +4,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from twinkv_common.engine import Row, Sampling
@@ -75,7 +74,11 @@ def abstract(shape: tuple[int, ...], dtype: Any, sharding: Any = None) -> Any:
 
 def abstract_tensor(spec: ModelSpec, name: str, dtype: str) -> Any:
     weight = spec.weights[name]
-    tensor = abstract(weight.shape, dtype if weight.role == "matrix" else jnp.float32)
+    if weight.role == "indices":
+        dtype = "int32"
+    elif weight.role != "matrix" or weight.float32:
+        dtype = "float32"
+    tensor = abstract(weight.shape, dtype)
     if name in spec.packings:
         return pack.eval_shape(tensor, spec.packings[name])  # type: ignore[no-untyped-call]
     return tensor

@@ -15,7 +15,8 @@ from .cache.store import Cache
 from .kernels import Kernels
 from .layers import attention, decoder, mtp, whole_step
 from .layers.batch import Batch, BatchRow, Shape, pack_batch
-from .layers.decoder import LayerGroup, Pending
+from .layers.decoder import LayerGroup
+from .layers.mixers import Pending
 from .layers.sampler import SamplerState
 from .mesh import Mesh, Program
 from .weights.loader import Weights
@@ -167,6 +168,7 @@ class Model:
                 [forward.pending[index] for index in indices],
                 forward.batch,
                 kept,
+                group=LayerGroup(tuple(self.spec.layers[index] for index in indices)),
                 kernels=self.kernels,
             )
             for index, state in zip(indices, states, strict=True):

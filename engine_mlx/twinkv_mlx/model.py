@@ -46,10 +46,10 @@ class Model:
         if self._spec.embedding_scale != 1:
             x = x * self._spec.embedding_scale
         for layer in self._layers:
-            x = layer(x, segments)
+            x = layer(x, tokens, segments)
         hidden = self._norm(x)
         if self._head:
-            self._head.follow(embeddings, hidden, segments)
+            self._head.follow(tokens, embeddings, hidden, segments)
         return hidden[0]
 
     def logits(self, hidden: mx.array) -> mx.array:
@@ -78,7 +78,8 @@ class Model:
         for level in range(depths[0]):
             rows = sum(depth > level for depth in depths)
             moved_on = [replace(each, position=each.position + level) for each in segments[:rows]]
-            hidden = self._head(self._embed(tokens[:rows]), hidden[:, :rows], moved_on)
+            tokens = tokens[:rows]
+            hidden = self._head(tokens, self._embed(tokens), hidden[:, :rows], moved_on)
             tokens = mx.argmax(self.logits(hidden[0]), axis=-1).astype(mx.int32)
             levels.append(tokens)
         return [

@@ -70,7 +70,9 @@ def find_call(name, spec, vocab, kernels, ctx, shape):
         pending = [each for [each] in pending]
         waiting = [index for index, each in enumerate(pending) if each is not None]
         arrays = ([layer_states[i] for i in waiting], [pending[i] for i in waiting], batch)
-        return call(decoder.commit_layers, *arrays, integers(shape.rows), kernels=kernels)
+        group = decoder.LayerGroup(tuple(spec.layers[i] for i in waiting))
+        kept = integers(shape.rows)
+        return call(decoder.commit_layers, *arrays, kept, group=group, kernels=kernels)
 
     logits = Abstract((LANES, shape.tokens, vocab), jnp.float32)
 

@@ -9,12 +9,11 @@ last, since XLA would copy a state that is written after it is read.
 """
 
 from dataclasses import dataclass, field
-from typing import assert_never
 
 import jax
 from jax import Array, lax
 
-from twinkv_common.model.layers import Attention, Experts, FeedForward, GatedDelta, Layer, Mixer
+from twinkv_common.model.layers import GatedDelta, Layer, Mixer
 from twinkv_common.model.spec import ModelSpec
 
 from ..cache.pool import LayerState
@@ -22,11 +21,10 @@ from ..kernels import Kernels
 from ..mesh import program
 from ..weights.loader import Ends
 from ..weights.packed import Matrix, Tensors
-from . import attention, experts, gated_delta, mlp, sliding_attention
+from . import feed_forward
 from .batch import Batch, Shape, join_tokens, split_tokens, unpack_batch
+from .mixers import MIXERS, Pending
 from .norm import apply_norm, rms_norm
-
-Pending = gated_delta.Pending | sliding_attention.Pending
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class LayerGroup:
 
     # JAX hashes a static argument at every call, which would take long for these.
     layers: tuple[Layer, ...] = field(hash=False)
-    indices: slice = field(compare=False)
+    indices: slice = field(default_factory=lambda: slice(None), compare=False)
 
 
 @program()
@@ -49,7 +47,7 @@ def embed(
     shape: Shape,
 ) -> tuple[Array, Batch]:
     mixers = [layer.mixer for layer in spec.all_layers]
-    ropes = dict.fromkeys(mixer.rope for mixer in mixers if isinstance(mixer, Attention))
+    ropes = dict.fromkeys(mixer.rope for mixer in mixers if not isinstance(mixer, GatedDelta))
     batch = unpack_batch(packed, shape, last_tokens).with_rotations(ropes)
     return kernels.embed(embedding, batch.tokens) * spec.embedding_scale, batch
 
@@ -92,26 +90,33 @@ def run_layer(
     """This is a program so that it is traced once for each shape, however deep the model is."""
     with jax.named_scope("mixer"):
         normed = apply_norm(spec.mixer_norm, weights, x)
-        mixed, state, pending = _mix(
+        mixed, state, pending = MIXERS[spec.mixer.kind].forward(
             spec.mixer, kernels, weights, state, normed, batches, tentative
         )
         x += apply_norm(spec.mixer_output_norm, weights, kernels.all_reduce(mixed))
     with jax.named_scope("feed_forward"):
         normed = apply_norm(spec.feed_forward_norm, weights, x)
-        output = _feed_forward(spec.feed_forward, kernels, weights, normed)
-        x += apply_norm(spec.feed_forward_output_norm, weights, kernels.all_reduce(output))
-    return x, state, pending
+        tokens = join_tokens([batch.tokens[..., None] for batch in batches])[..., 0]
+        output = feed_forward.forward(spec.feed_forward, kernels, weights, normed, tokens)
+        x += apply_norm(spec.feed_forward_output_norm, weights, output)
+    return x, state, list(pending)
 
 
 @program(donate="states")
 def commit_layers(
-    states: list[LayerState], pending: list[Pending], batch: Batch, kept: Array, *, kernels: Kernels
+    states: list[LayerState],
+    pending: list[Pending],
+    batch: Batch,
+    kept: Array,
+    *,
+    group: LayerGroup,
+    kernels: Kernels,
 ) -> list[LayerState]:
     """Advance these layers over the first `kept [B]` tokens of each row of a pass."""
     batch = batch.keeping(kept)
     return [
-        _commit(kernels, state, layer_pending, batch)
-        for state, layer_pending in zip(states, pending, strict=True)
+        _commit(layer.mixer, kernels, state, layer_pending, batch)
+        for layer, state, layer_pending in zip(group.layers, states, pending, strict=True)
     ]
 
 
@@ -133,58 +138,9 @@ def write_logits(
     return lax.dynamic_update_slice(buffer, logits(ends, x, spec=spec, kernels=kernels), (0, 0, 0))
 
 
-def _mix(
-    spec: Mixer,
-    kernels: Kernels,
-    weights: Tensors,
-    state: LayerState,
-    x: Array,
-    batches: list[Batch],
-    tentative: tuple[bool, ...],
-) -> tuple[Array, LayerState, list[Pending | None]]:
-    """A rank's part of the output, the layer's state, and what is left for `commit_layers`."""
-    if isinstance(spec, GatedDelta):
-        return _mix_delta(spec, kernels, weights, state, x, batches, tentative)
-    if not isinstance(spec, Attention):
-        assert_never(spec)
-    if spec.window:
-        output, new_kv = sliding_attention.forward(spec, kernels, weights, state, x, batches)
-        return output, state, list(new_kv)
-    output, state = attention.forward(spec, kernels, weights, state, x, batches)
-    return output, state, [None] * len(batches)
-
-
-def _mix_delta(
-    spec: GatedDelta,
-    kernels: Kernels,
-    weights: Tensors,
-    state: LayerState,
-    x: Array,
-    batches: list[Batch],
-    tentative: tuple[bool, ...],
-) -> tuple[Array, LayerState, list[Pending | None]]:
-    joined = gated_delta.project(spec, kernels, weights, x)
-    by_batch = zip(*(split_tokens(product, batches) for product in joined), strict=True)
-    outputs = []
-    all_pending: list[Pending | None] = []
-    for products, batch, is_tentative in zip(by_batch, batches, tentative, strict=True):
-        projected = gated_delta.Projected(*products)
-        output, state, pending = gated_delta.mix(
-            spec, kernels, weights, state, projected, batch, tentative=is_tentative
-        )
-        outputs.append(output)
-        all_pending.append(pending)
-    output = gated_delta.project_output(spec, kernels, weights, join_tokens(outputs))
-    return output, state, all_pending
-
-
-def _commit(kernels: Kernels, state: LayerState, pending: Pending, batch: Batch) -> LayerState:
-    if isinstance(pending, gated_delta.Pending):
-        return gated_delta.commit(kernels, state, pending, batch)
-    return sliding_attention.commit(state, pending, batch)
-
-
-def _feed_forward(spec: FeedForward, kernels: Kernels, weights: Tensors, x: Array) -> Array:
-    if isinstance(spec, Experts):
-        return experts.forward(spec, kernels, weights, x)
-    return mlp.forward(spec, kernels, weights, x)
+def _commit(
+    spec: Mixer, kernels: Kernels, state: LayerState, pending: Pending, batch: Batch
+) -> LayerState:
+    commit = MIXERS[spec.kind].commit
+    assert commit
+    return commit(spec, kernels, state, pending, batch)

@@ -16,6 +16,7 @@ from ..mesh import program
 from ..weights.loader import Weights
 from . import decoder, mtp, sampler
 from .batch import Batch, Shape
+from .mixers import Pending
 
 
 class States(NamedTuple):
@@ -25,7 +26,7 @@ class States(NamedTuple):
 
 class Outputs(NamedTuple):
     batch: Batch
-    pending: list[decoder.Pending | None]  # for each layer
+    pending: list[Pending | None]  # for each layer
     pending_mtp: Array | None
     logits: Array  # [B, T, vocab]
     proposed: Array  # [T, B]
@@ -53,7 +54,7 @@ def decode(
         states.layers,
         [x],
         [batch],
-        group=decoder.LayerGroup(spec.layers, slice(None)),
+        group=decoder.LayerGroup(spec.layers),
         kernels=kernels,
         tentative=(tentative,),
     )

@@ -9,22 +9,17 @@ from twinkv_common.model import layers as declared
 from twinkv_common.model.support import Kind
 
 from ..parallel import Group
-from ..weights.modules import Transform, Weights
+from ..weights.modules import Weights
 from .attention import Attention
-from .experts import Experts
+from .feed_forward import FeedForward
 from .gated_delta import GatedDelta
 from .mixer import Mixer, Segment
-from .mlp import Mlp
 from .sliding_attention import SlidingAttention
 
 _MIXERS: dict[Kind, Callable[[Any, Weights, int], Mixer]] = {
     Kind.ATTENTION: Attention,
     Kind.SLIDING_ATTENTION: SlidingAttention,
     Kind.GATED_DELTA: GatedDelta,
-}
-_FEED_FORWARDS: dict[Kind, Callable[[Any, Weights], Transform]] = {
-    Kind.MLP: Mlp,
-    Kind.EXPERTS: Experts,
 }
 
 
@@ -37,12 +32,12 @@ class Layer:
         self._mixer_norm = weights.norm(spec.mixer_norm)
         self.mixer = _MIXERS[spec.mixer.kind](spec.mixer, weights, index)
         self._mixer_output_norm = weights.optional_norm(spec.mixer_output_norm)
-        self._feed_forward_norm = weights.norm(spec.feed_forward_norm)
-        self._feed_forward = _FEED_FORWARDS[spec.feed_forward.kind](spec.feed_forward, weights)
+        self._feed_forward_norm = weights.optional_norm(spec.feed_forward_norm)
+        self._feed_forward = FeedForward(spec.feed_forward, weights, group)
         self._feed_forward_output_norm = weights.optional_norm(spec.feed_forward_output_norm)
 
-    def __call__(self, x: mx.array, segments: Sequence[Segment]) -> mx.array:
+    def __call__(self, x: mx.array, tokens: mx.array, segments: Sequence[Segment]) -> mx.array:
         mixed = self._group.all_reduce(self.mixer(self._mixer_norm(x), segments))
         x = x + self._mixer_output_norm(mixed)
-        fed = self._group.all_reduce(self._feed_forward(self._feed_forward_norm(x)))
+        fed = self._feed_forward(self._feed_forward_norm(x), tokens)
         return x + self._feed_forward_output_norm(fed)

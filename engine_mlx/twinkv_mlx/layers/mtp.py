@@ -27,18 +27,24 @@ class MtpHead:
         self._norm = weights.norm(spec.norm)
 
     def __call__(
-        self, embeddings: mx.array, previous: mx.array, segments: Sequence[Segment]
+        self,
+        tokens: mx.array,
+        embeddings: mx.array,
+        previous: mx.array,
+        segments: Sequence[Segment],
     ) -> mx.array:
         """The head's hidden vectors, from each token's embedding and the vector before it."""
         previous = previous.astype(embeddings.dtype)
         joined = [self._embedding_norm(embeddings), self._hidden_norm(previous)]
-        return self._norm(self.layer(self._fc(mx.concatenate(joined, axis=-1)), segments))
+        return self._norm(self.layer(self._fc(mx.concatenate(joined, axis=-1)), tokens, segments))
 
     def last_hidden(self, group: RowGroup) -> mx.array:
         """`[rows, width]`."""
         return group.state[self._hidden_key]
 
-    def follow(self, embeddings: mx.array, hidden: mx.array, segments: Sequence[Segment]) -> None:
+    def follow(
+        self, tokens: mx.array, embeddings: mx.array, hidden: mx.array, segments: Sequence[Segment]
+    ) -> None:
         """Keep the head's state level with a step of the model, which gave `hidden`."""
         previous = []
         for group in groups_of(segments):
@@ -49,7 +55,7 @@ class MtpHead:
             starts = range(group.tokens.start, group.tokens.stop, group.count)
             group.updates.append(partial(self._state_after, hidden, starts))
         # Nothing reads the output, so only the KV is ever computed.
-        self(embeddings, mx.concatenate(previous, axis=1), segments)
+        self(tokens, embeddings, mx.concatenate(previous, axis=1), segments)
 
     def _state_after(self, hidden: mx.array, starts: range, counts: Sequence[int]) -> Tensors:
         last = [start + count - 1 for start, count in zip(starts, counts, strict=True)]

@@ -1,0 +1,18 @@
+"""The code for each kind of feed-forward part, behind one interface."""
+
+from jax import Array
+
+from twinkv_common.model.layers import Experts, FeedForward
+
+from ..kernels import Kernels
+from ..weights.packed import Tensors
+from . import experts, mlp
+
+
+def forward(
+    spec: FeedForward, kernels: Kernels, weights: Tensors, x: Array, tokens: Array
+) -> Array:
+    """The output for `x [B, T, width]` of `tokens [B, T]`, added up over the ranks."""
+    if isinstance(spec, Experts):
+        return kernels.all_reduce(experts.forward(spec, kernels, weights, x))
+    return kernels.all_reduce(mlp.forward(spec, kernels, weights, x))
