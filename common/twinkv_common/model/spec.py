@@ -9,8 +9,9 @@ from functools import cached_property
 from ..errors import StartupError
 from .formats import AFFINE, Format
 from .layers import HyperHead, Layer, LayerEmbeddings, MtpHead, Norm
+from .layout import USUAL_LAYOUT, Layout
 from .quantization import Packing, Quantization
-from .support import Kind
+from .support import Feature, Kind
 from .tensors import Export, Split, State, StateKey, Weight, matrix, prefixed
 
 
@@ -34,6 +35,9 @@ class Generic:
     bits: int = 0  # 0 unless it is stored packed
     token: Size = Size(2, 4)
     checkpoint: Size = Size(0, 0)
+    code: str = ""  # names the copy of mlx-lm that computes its states and lays them out
+    lacking: frozenset[Feature] = frozenset()  # what its caches rule out
+    why_lacking: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +62,7 @@ class ModelSpec:
     logit_cap: float | None = None  # the logits become `cap * tanh(logits / cap)`
     mtp_head: MtpHead | None = field(default=None, hash=False)  # the one that the family may have
     mtp: bool = False  # whether that head is loaded
+    layout: Layout = field(default=USUAL_LAYOUT, hash=False)  # how the files differ from `weights`
     quantization: Quantization | None = None
     # What the weight files say of each matrix, once they are there. It overrides `quantization`.
     stored_packings: frozenset[tuple[str, Packing | None]] = frozenset()
@@ -127,7 +132,7 @@ class ModelSpec:
         """The weights that are packed, whether in the files or as they load."""
         packings: dict[str, Packing | None] = {}
         if self.quantization:
-            packings.update(self.quantization.packings(self.weights))
+            packings.update(self.quantization.packings(self.weights, self.layout))
         packings.update(self.stored_packings)
         return {
             name: packing
@@ -204,6 +209,8 @@ class ModelSpec:
             if packing and self.widened:
                 packing = packing.widened
             each = packing.bytes_per_weight(itemsize, weight.shape[-1]) if packing else itemsize
+            if weight.role == "indices" or (weight.role == "matrix" and weight.float32):
+                each = 4
             total += math.prod(weight.shape) * each
         return int(total)
 
