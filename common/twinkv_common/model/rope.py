@@ -10,11 +10,16 @@ from ..errors import ArchitectureError
 
 @dataclass(frozen=True)
 class Rope:
-    """Dimension i of a head pairs with i + len(frequencies). Any after those are not rotated."""
+    """Rotates the first `2 * len(frequencies)` dimensions of a head, and leaves the others alone.
 
-    frequencies: tuple[float, ...]  # radians per position, one for each pair
+    Among them, pair i is the dimensions i and i + len(frequencies).
+    """
+
+    frequencies: tuple[float, ...]  # radians per position, one for each pair, which may be zero
     gain: float = 1.0  # on the rotated dimensions of queries and keys
     stretched_positions: int = 0  # the context that YaRN reaches
+    interleaved: bool = False  # if so, pair i is the dimensions 2i and 2i + 1
+    trailing: bool = False  # if so, the last dimensions are rotated, not the first
 
     @staticmethod
     def from_config(config: Mapping[str, Any], head_dim: int, partial: float = 1.0) -> "Rope":
