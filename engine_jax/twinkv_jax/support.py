@@ -9,6 +9,7 @@ SUPPORT = Support(
             Kind.ATTENTION,
             Kind.SLIDING_ATTENTION,
             Kind.GATED_DELTA,
+            Kind.COMPRESSED_ATTENTION,
             Kind.MLP,
             Kind.EXPERTS,
             Kind.MTP_HEAD,

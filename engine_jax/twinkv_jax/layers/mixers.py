@@ -11,7 +11,7 @@ from twinkv_common.model.support import Kind
 from ..cache.pool import LayerState
 from ..kernels import Kernels
 from ..weights.packed import Tensors
-from . import attention, gated_delta, sliding_attention
+from . import attention, compressed_attention, gated_delta, sliding_attention
 from .batch import Batch, join_tokens, split_tokens
 
 Pending = tuple[Any, ...]  # the arrays that a mixer leaves for its `commit`, as a named tuple
@@ -102,4 +102,5 @@ MIXERS = {
     Kind.ATTENTION: MixerCode(_mix_attention),
     Kind.SLIDING_ATTENTION: MixerCode(_mix_window, _commit_window),
     Kind.GATED_DELTA: MixerCode(_mix_delta, _commit_delta),
+    Kind.COMPRESSED_ATTENTION: MixerCode(compressed_attention.forward, compressed_attention.commit),
 }
