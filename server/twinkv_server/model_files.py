@@ -16,9 +16,8 @@ from twinkv_common.model.families import read_config
 from twinkv_common.model.formats import FORMATS, Format
 from twinkv_common.model.quantization_config import modelopt_refusal
 from twinkv_common.model.spec import ModelSpec
+from twinkv_common.model.stored_tensors import StoredTensors, by_declared_name
 from twinkv_common.model.stored_weights import (
-    HEAD_MATRIX,
-    by_declared_name,
     is_mostly_float16,
     with_indexed_packings,
     with_stored_packings,
@@ -27,7 +26,7 @@ from twinkv_common.model.stored_weights import (
 from .gguf import refuse_gguf_name, refuse_only_gguf
 from .hub import HubModel
 from .paths import expand_home
-from .weight_files import holds_mtp_head, stored_types, whole_set_of_shards, with_head_norms
+from .weight_files import check_header, holds_mtp_head, whole_set_of_shards, with_head_norms
 
 log = logging.getLogger("twinkv")
 
@@ -84,16 +83,17 @@ class ModelFiles:
         for name in names:
             if not (folder / name).exists():
                 raise self._lacks(name)
-            stored_types(folder / name)  # to check the file's header
+            check_header(folder / name)
         return [folder / name for name in names]
 
     def lists_mtp_head(self) -> bool:
         """By the index, or by a lone weight file that is here already."""
+        layout = self.spec.layout
         indexed = _weight_map(self.folder)
         if indexed:
-            return HEAD_MATRIX in by_declared_name([indexed])
+            return layout.head_matrix in by_declared_name(layout, [indexed])
         lone = self.folder / "model.safetensors"
-        return lone.exists() and holds_mtp_head(lone)
+        return lone.exists() and holds_mtp_head(lone, layout)
 
     def _indexed(self) -> list[str]:
         return sorted(set(_weight_map(self.folder).values())) or ["model.safetensors"]
@@ -120,12 +120,12 @@ class ModelFiles:
 
     def as_stored(self, weights: list[Path], mtp: bool = False) -> ModelSpec:
         """The spec, with what only the weight files can tell. `mtp` is whether the head loads."""
-        stored = by_declared_name(map(stored_types, weights))
+        stored = StoredTensors(self.spec.layout, weights)
         spec = replace(self.spec, mtp=mtp)
         if spec.tied_by_files:
-            spec = replace(spec, tied=not any(name.startswith("lm_head.") for name in stored))
+            spec = replace(spec, tied=not stored.holds("lm_head.weight"))
         declared = spec.generic or (spec.quantization and spec.quantization.stored)
-        if not declared and any(name.endswith(".weight_scale") for name in stored):
+        if not declared and any(name.endswith(".weight_scale") for name in stored.entries):
             # Older exports by ModelOpt say so only in a file of their own.
             modelopt = self.settings("hf_quant_config.json").get("quantization")
             if isinstance(modelopt, dict):
@@ -133,7 +133,7 @@ class ModelFiles:
         # mlx-lm's `--dtype` changes the files, and leaves the original's type in the config.
         spec = replace(spec, stored_float16=is_mostly_float16(stored))
         if spec.loaded_head:
-            spec = with_head_norms(spec, weights, [self.folder / name for name in self._indexed()])
+            spec = with_head_norms(spec, stored, [self.folder / name for name in self._indexed()])
         return with_stored_packings(spec, stored)
 
 

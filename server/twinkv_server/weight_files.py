@@ -1,25 +1,19 @@
 """What the server reads of safetensors files before an engine loads them."""
 
-import json
 import os
 import re
 from collections.abc import Container, Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from twinkv_common.errors import StartupError
 from twinkv_common.model.head_norms import with_stored_offsets
+from twinkv_common.model.layout import USUAL_LAYOUT, Layout
 from twinkv_common.model.spec import ModelSpec
-from twinkv_common.model.stored_weights import (
-    HEAD_MATRIX,
-    StoredType,
-    by_declared_name,
-    fix_for,
-    is_mlx_conversion,
-)
+from twinkv_common.model.stored_tensors import StoredTensor, StoredTensors
+from twinkv_common.model.stored_weights import is_mlx_conversion
 
 from .gguf import refuse_gguf_name
 
@@ -38,27 +32,25 @@ def whole_set_of_shards(filenames: Iterable[str]) -> list[str]:
     return names if shards and sorted(shards) == whole else []
 
 
-def stored_types(path: Path) -> dict[str, StoredType]:
-    """By the names that the file has. A damaged file is refused."""
+def check_header(path: Path) -> None:
     try:
-        with safe_open(path, framework="numpy") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return {
-                name: StoredType(each.get_dtype(), tuple(each.get_shape()))
-                for name, each in slices.items()
-            }
+        with safe_open(path, framework="numpy"):
+            pass
     except (SafetensorError, OSError) as error:
         raise StartupError(f"{path} is missing or damaged ({error}): get it again") from error
 
 
-def holds_mtp_head(path: Path) -> bool:
-    return HEAD_MATRIX in by_declared_name([stored_types(path)])
+def holds_mtp_head(path: Path, layout: Layout = USUAL_LAYOUT) -> bool:
+    """A damaged file is refused."""
+    check_header(path)
+    return layout.head_matrix in StoredTensors(layout, [path])
 
 
-def head_file(path: Path) -> Path:
+def head_file(path: Path, layout: Layout = USUAL_LAYOUT) -> Path:
     """The file that `--mtp-head` means. A head may be published as a folder of its own."""
     if os.path.isdir(path):
-        holders = [file for file in sorted(path.glob("*.safetensors")) if holds_mtp_head(file)]
+        files = sorted(path.glob("*.safetensors"))
+        holders = [file for file in files if holds_mtp_head(file, layout)]
         if not holders:
             raise StartupError(
                 f"{path} has no MTP head: give the original's file that has mtp.* as --mtp-head"
@@ -72,48 +64,21 @@ def head_file(path: Path) -> Path:
     return path
 
 
-def with_head_norms(spec: ModelSpec, weights: list[Path], indexed: Container[Path]) -> ModelSpec:
+def with_head_norms(spec: ModelSpec, stored: StoredTensors, indexed: Container[Path]) -> ModelSpec:
     """The spec, with the MTP head's norms as the files hold them. `indexed` are the model's own."""
-    tensors = by_declared_name(map(_locations, weights))
-
-    def find(name: str) -> _Location:
-        if name not in tensors:
-            raise StartupError(f"the weights lack {name}: {fix_for(name)}")
-        return tensors[name]
-
-    converted = is_mlx_conversion(spec, lambda name: find(name).shape)
-    if not converted and find(HEAD_MATRIX).path in indexed:  # no converter has touched this head
+    converted = is_mlx_conversion(spec, stored)
+    [head_matrix] = stored[spec.layout.head_matrix].pieces
+    if not converted and head_matrix.path in indexed:  # no converter has touched this head
         return spec
-    return with_stored_offsets(spec, lambda name: find(name).floats(), converted)
+    return with_stored_offsets(spec, lambda name: _floats(stored[name]), converted)
 
 
-class _Location(NamedTuple):
+def _floats(vector: StoredTensor) -> list[float]:
     """safetensors reads bfloat16 into NumPy only with a package that a Mac does not install."""
-
-    path: Path
-    name: str
-    dtype: str
-    shape: list[int]
-    start: int
-    end: int
-
-    def floats(self) -> list[float]:
-        data = np.fromfile(self.path, np.uint8, self.end - self.start, offset=self.start)
-        if self.dtype == "BF16":  # the upper half of a float32
-            return list(map(float, (data.view("<u2").astype(np.uint32) << 16).view(np.float32)))
-        if self.dtype not in _FLOAT_TYPES:
-            raise StartupError(f"{self.name} is {self.dtype}: use a head whose norms are floats")
-        return list(map(float, data.view(_FLOAT_TYPES[self.dtype])))
-
-
-def _locations(path: Path) -> dict[str, _Location]:
-    """Of a file that `stored_types` has checked."""
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        data_start = file.tell()
-    header.pop("__metadata__", None)
-    locations = {}
-    for name, fields in header.items():
-        start, end = (data_start + offset for offset in fields["data_offsets"])
-        locations[name] = _Location(path, name, fields["dtype"], fields["shape"], start, end)
-    return locations
+    [entry] = vector.pieces
+    data = np.fromfile(entry.path, np.uint8, entry.nbytes, offset=entry.offset)
+    if entry.dtype == "BF16":  # the upper half of a float32
+        return list(map(float, (data.view("<u2").astype(np.uint32) << 16).view(np.float32)))
+    if entry.dtype not in _FLOAT_TYPES:
+        raise StartupError(f"{entry.name} is {entry.dtype}: use a head whose norms are floats")
+    return list(map(float, data.view(_FLOAT_TYPES[entry.dtype])))

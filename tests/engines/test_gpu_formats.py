@@ -5,6 +5,7 @@ The logits are transformers', on weights that each format's own library dequanti
 """
 
 import re
+from collections import Counter
 
 import jax
 import numpy as np
@@ -17,6 +18,8 @@ from tests.support.models import FIXTURES, RAW, feed, load_engine
 from twinkv_common.errors import StartupError
 from twinkv_common.model.sharding import Sharding
 from twinkv_jax.mesh import Mesh
+from twinkv_jax.weights import gpu_formats
+from twinkv_jax.weights.files import read_tensor
 from twinkv_jax.weights.loader import load_weights
 from twinkv_jax.weights.packed import Fp8, Packed, product_type
 from twinkv_server.model_files import ModelFiles
@@ -170,6 +173,19 @@ def test_fp8_experts_in_one_tensor(tmp_path):
     made = checkpoint(MODELS["experts"] | {"moe_intermediate_size": 96}, "fp8-block")
     with pytest.raises(StartupError, match="blocks that span two projections"):
         load(save_model(tmp_path, made.config, with_joined_experts(made.stored)))
+
+
+def test_joined_experts_are_read_once(monkeypatch, tmp_path):
+    made = checkpoint(MODELS["experts"], "fp8-block")
+    reads = Counter()
+
+    def counted(stored):
+        reads[stored.name] += 1
+        return read_tensor(stored)
+
+    monkeypatch.setattr(gpu_formats, "read_tensor", counted)
+    load(save_model(tmp_path, made.config, with_joined_experts(made.stored)))
+    assert reads["model.layers.0.mlp.experts.gate_up_proj"] == 1
 
 
 def test_the_zero_points_that_early_compressed_tensors_left_unpacked(tmp_path):

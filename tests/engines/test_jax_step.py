@@ -1,11 +1,9 @@
 """What the JAX engine promises beyond the shared contract: few programs, and a GPU's sampler."""
 
 import json
-from collections import Counter
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401 - lets NumPy read bfloat16
-import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -14,7 +12,6 @@ from tests.support.models import CACHE_DIR, RAW, empty_engine, source_of
 from twinkv_common.engine import Row, Sampling, run_step
 from twinkv_common.model.families import gemma3
 from twinkv_common.model.sizing import size_for
-from twinkv_jax.weights import files
 from twinkv_server.runtime.backends import select_backend
 
 MIXED = [
@@ -76,20 +73,3 @@ def test_a_deep_model_of_two_kinds_of_layer_compiles_two_groups(monkeypatch, tmp
     groups = [static["group"] for name, static in calls if name == "run_layers"]
     assert sum(len(group.layers) for group in groups) == depth
     assert sum(len(group.layers) for group in set(groups)) == 4
-
-
-def test_joined_experts_are_read_once(monkeypatch, tmp_path):
-    joined = np.arange(24, dtype=np.float32).reshape(2, 4, 3)
-    save_file({"model.layers.0.mlp.experts.gate_up_proj": joined}, tmp_path / "model.safetensors")
-    opened = Counter()
-    read_tensor = files._read_tensor
-
-    def counted(entry):
-        opened[entry.stored_name] += 1
-        return read_tensor(entry)
-
-    monkeypatch.setattr(files, "_read_tensor", counted)
-    stored = files.WeightFiles([tmp_path / "model.safetensors"])
-    halves = [stored.read(f"layers.0.mlp.switch_mlp.{name}_proj.weight") for name in ("gate", "up")]
-    np.testing.assert_array_equal(np.concatenate(halves, 1), joined)
-    assert list(opened.values()) == [1]

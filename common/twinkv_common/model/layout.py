@@ -84,6 +84,10 @@ class Layout:
             name = pattern.sub(replacement, name)
         return name
 
+    def holders(self, name: str) -> list[str]:
+        """The names under which files may hold a declared tensor."""
+        return [name, *(fused_name for fused_name, _ in self.fusions(name))]
+
     def fusions(self, name: str) -> Iterator[tuple[str, Fused]]:
         """The names of the fused tensors that may hold a declared one, each with its rule."""
         *parent, member, part = ["", *name.split(".")]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from .formats import AFFINE, FP8, MXFP4, WHOLE_ROW, Format
-from .layout import USUAL_LAYOUT, Layout, matches
+from .layout import Layout, matches
 from .tensors import Weight
 
 # The quantisers for GPUs leave these alone, whether or not a config says so.
@@ -73,15 +73,13 @@ class Quantization:
     exceptions: frozenset[tuple[str, Packing | None]] = frozenset()
     skipped: tuple[str, ...] = ()  # patterns, each found in the names of modules left unpacked
 
-    def packings(
-        self, weights: Mapping[str, Weight], layout: Layout = USUAL_LAYOUT
-    ) -> dict[str, Packing]:
+    def packings(self, weights: Mapping[str, Weight], layout: Layout) -> dict[str, Packing]:
         """The weights that are packed."""
         exceptions = {layout.declared_name(name): packing for name, packing in self.exceptions}
         skipped = [re.compile(pattern) for pattern in self.skipped]
         packings = {}
         for name, weight in weights.items():
-            holders = [name, *(fused_name for fused_name, _ in layout.fusions(name))]
+            holders = layout.holders(name)
             own = [exceptions[holder] for holder in holders if holder in exceptions]
             if own and weight.role == "matrix":
                 packing = own[0]

@@ -26,8 +26,9 @@ from twinkv_common.model import formats
 from twinkv_common.model.formats import FP8_BLOCK, WHOLE_ROW, Format
 from twinkv_common.model.quantization import Packing
 from twinkv_common.model.quantization_config import FormatError
+from twinkv_common.model.stored_tensors import SCALE_PARTS, Source, StoredTensors
 
-from .files import WeightFiles
+from .files import read_tensor
 from .packed import Fp8, Packed
 
 _SCALE_TYPES = ("float32", "bfloat16", "float16", "float8_e8m0fnu")
@@ -39,7 +40,7 @@ _AWQ_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
 class _Stored:
     """The tensors of one matrix, or of one stack of experts."""
 
-    files: WeightFiles
+    files: StoredTensors
     module: str
     stack: tuple[int, ...]  # the number of experts, or nothing
     outputs: int
@@ -59,20 +60,20 @@ class _Stored:
         return -(-levels * self.packing.bits // 32)
 
     def has(self, part: str) -> bool:
-        return self.files.holder(f"{self.module}.{part}") is not None
+        return f"{self.module}.{part}" in self.files
 
     def read(self, part: str, *types: str) -> np.ndarray:
         name = f"{self.module}.{part}"
-        tensor = self.files.read(name)
+        tensor = read_tensor(self.files[name])
         if tensor.dtype.name not in types:
             raise StartupError(
-                f"{self.files.stored_name(name)} is {tensor.dtype.name},"
+                f"{self.files[name].name} is {tensor.dtype.name},"
                 f" but config.json implies {types[0]}: get the model again"
             )
         return tensor
 
     def checked(self, part: str, tensor: np.ndarray, *shape: int) -> np.ndarray:
-        self.files.check_shape(f"{self.module}.{part}", tensor, (*self.stack, *shape))
+        self.files.check_shape(f"{self.module}.{part}", tensor.shape, (*self.stack, *shape))
         return tensor
 
     def words(self, part: str, *shape: int) -> np.ndarray:
@@ -91,20 +92,14 @@ class _Integers(NamedTuple):
 
 
 def read_packed(
-    files: WeightFiles,
-    module: str,
-    shape: tuple[int, ...],
-    packing: Packing,
-    *,
-    group: int,
-    dtype: str,
+    files: StoredTensors, source: Source, packing: Packing, *, group: int, dtype: str
 ) -> Packed | Fp8:
     """A whole matrix in groups of `group`, each of which must lie inside a stored group.
 
     What needs repacking is left on the first device, and the rest is still on the host.
     """
-    *stack, outputs, inputs = shape
-    stored = _Stored(files, module, tuple(stack), outputs, inputs, packing)
+    *stack, outputs, inputs = source.shape
+    stored = _Stored(files, source.module, tuple(stack), outputs, inputs, packing)
     stored_groups = np.arange(0, inputs, group) // stored.group  # for each group that is held
     if packing.format == formats.FP8:
         return _read_fp8(stored, stored_groups, dtype)
@@ -116,8 +111,7 @@ def read_packed(
 def _read_fp8(stored: _Stored, stored_groups: np.ndarray, dtype: str) -> Fp8:
     values = stored.read("weight", "float8_e4m3fn")
     stored.checked("weight", values, stored.outputs, stored.inputs)
-    # Despite its name, `weight_scale_inv` multiplies the values too.
-    part = "weight_scale" if stored.has("weight_scale") else "weight_scale_inv"
+    part = stored.files.first_part(stored.module, SCALE_PARTS).rpartition(".")[2]
     if stored.packing.group == FP8_BLOCK:
         _refuse_a_shared_block(stored)
         rows_per_scale = FP8_BLOCK
@@ -134,9 +128,8 @@ def _read_fp8(stored: _Stored, stored_groups: np.ndarray, dtype: str) -> Fp8:
 
 
 def _refuse_a_shared_block(stored: _Stored) -> None:
-    """The scales of a joined gate and up projection are halved, which must cut no block."""
-    holder = stored.files.holder(f"{stored.module}.weight") or ""
-    if holder.endswith(".gate_up_proj") and stored.outputs % FP8_BLOCK:
+    """The files do not show whether joined projections were packed before or after the join."""
+    if stored.module.endswith(".gate_up_proj") and stored.outputs % (2 * FP8_BLOCK):
         raise FormatError("FP8 quantisation with blocks that span two projections")
 
 

@@ -6,24 +6,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from twinkv_common.errors import StartupError
-from twinkv_common.model.quantization import Packing
 from twinkv_common.model.sharding import Sharding
 from twinkv_common.model.spec import ModelSpec
-from twinkv_common.model.stored_weights import is_mlx_conversion
+from twinkv_common.model.stored_tensors import Source, StoredTensors
+from twinkv_common.model.stored_weights import is_mlx_conversion, stored_packing
 from twinkv_common.model.tensors import Weight
 
 from ..mesh import Mesh
-from .files import WeightFiles
+from .files import read_tensor
 from .gpu_formats import read_packed
 from .joined import load_tensors
-from .mlx_formats import read_mlx, widen
+from .mlx_formats import MlxMatrix, read_mlx, widen
 from .packed import Matrix, Tensors, pack
-
-_PACKED_PARTS = ("weight", "qweight", "weight_packed")  # each format's name for a matrix's levels
 
 
 class Ends(NamedTuple):
@@ -32,6 +29,7 @@ class Ends(NamedTuple):
     embedding: Matrix
     norm: jax.Array
     output: Matrix
+    outer: Tensors  # those of `ModelSpec.outer_weights`
 
 
 class Weights(NamedTuple):
@@ -47,6 +45,7 @@ class Weights(NamedTuple):
             embedding=embedding,
             norm=tensors[spec.norm.weight_name],
             output=embedding if spec.tied else tensors["lm_head.weight"],
+            outer={name: tensors[name] for name in spec.outer_weights},
         )
         layers = [under(f"layers.{index}.", tensors) for index in range(len(spec.layers))]
         return Weights(ends=ends, layers=layers, mtp=under("mtp.", tensors))
@@ -64,79 +63,82 @@ def under(prefix: str, tensors: Tensors) -> Tensors:
 def load_weights(
     files: list[Path], sharding: Sharding, mesh: Mesh, dtype: str, *, join: bool = False
 ) -> Weights:
-    loader = _Loader(WeightFiles(files), sharding, mesh, dtype)
+    loader = _Loader(StoredTensors(sharding.spec.layout, files), sharding, mesh, dtype)
     return Weights.arrange(sharding.spec, load_tensors(sharding.spec, mesh, loader.load, join=join))
 
 
-def _gpu_packing(spec: ModelSpec) -> Packing | None:
-    """How the files pack their matrices, if that is one of the formats made for GPUs."""
-    if spec.quantization and not spec.quantization.usual.format.mlx_mode:
-        return spec.quantization.usual
-    return None
+def held_type(weight: Weight, dtype: str) -> str:
+    """Of a weight that is not packed. Vectors are small, and norms and rates need the precision."""
+    if weight.role == "indices":
+        return "int32"
+    return dtype if weight.role == "matrix" and not weight.float32 else "float32"
 
 
 class _Loader:
-    def __init__(self, files: WeightFiles, sharding: Sharding, mesh: Mesh, dtype: str) -> None:
+    def __init__(self, files: StoredTensors, sharding: Sharding, mesh: Mesh, dtype: str) -> None:
         self._files = files
         self._sharding = sharding
         self._mesh = mesh
-        self._dtype = jnp.dtype(dtype)
-        self._converted = is_mlx_conversion(sharding.spec, files.shape)
+        self._dtype = dtype
+        self._converted = is_mlx_conversion(sharding.spec, files)
         self._to_pack = sharding.spec.packed_at_load()
-        self._gpu_packing = _gpu_packing(sharding.spec)
+        self._last_fused: dict[str, Any] = {}  # kept for its next member, which often follows
 
     def load(self, name: str) -> Any:
+        whole = self._unfused(name)
+        if isinstance(whole, np.ndarray):
+            return self._place_plain(name, whole)
+        if isinstance(whole, MlxMatrix):
+            return whole.held(
+                self._place(name, whole.words, partial(widen, packing=whole.packing)),
+                *(self._place(name, factor) for factor in whole.factors),
+            )
+        if self._mesh.tp_size == 1:  # what was repacked on the device stays there
+            return jax.device_put(whole)
+        return jax.tree.map(lambda part: self._place(name, np.asarray(part)), whole)
+
+    def _unfused(self, name: str) -> Any:
+        source = self._files.source(name, self._sharding.spec.weights[name])
+        if source.outputs is None:
+            return self._read(name, source)
+        if source.name not in self._last_fused:
+            self._last_fused.clear()
+            self._last_fused[source.name] = self._read(name, source)
+        outputs = np.array(source.outputs)
+        fused = self._last_fused[source.name]
+        return jax.tree.map(lambda part: part.take(outputs, source.axis), fused)
+
+    def _read(self, name: str, source: Source) -> np.ndarray | MlxMatrix | Matrix:
         weight = self._sharding.spec.weights[name]
-        if weight.role != "matrix" or self._files.is_plain(name):
-            return self._load_plain(name, weight)
-        if self._files.is_mlx_packed(name):
-            return self._load_mlx_format(name, weight)
-        if self._gpu_packing:
-            return self._load_gpu_format(name, weight, self._gpu_packing)
-        raise self._unreadable(name)
-
-    def _load_plain(self, name: str, weight: Weight) -> Any:
-        tensor = self._read_plain(name, weight)
-        if name in self._to_pack:
-            return self._place(name, tensor, partial(pack, packing=self._to_pack[name]))
-        return self._place(name, tensor)
-
-    def _read_plain(self, name: str, weight: Weight) -> np.ndarray:
-        tensor = self._files.read(name)
-        if weight.role == "convolution" and tensor.shape[-1] == 1:  # as MLX stores it
-            tensor = tensor.swapaxes(1, 2)
-        self._files.check_shape(name, tensor, weight.shape)
-        # All but the matrices are small, and norms and decay rates need the precision.
-        tensor = tensor.astype(self._dtype if weight.role == "matrix" else np.float32, copy=False)
-        if weight.needs_unit_offset(self._converted):
-            tensor = tensor + 1
-        return tensor
-
-    def _load_gpu_format(self, name: str, weight: Weight, packing: Packing) -> Any:
+        packing = None
+        if weight.role == "matrix":
+            packing = stored_packing(self._sharding.spec, self._files, source)
+        if not packing:
+            return self._read_plain(source, weight)
+        if packing.format.mlx_mode:
+            return read_mlx(self._files, source, packing, self._dtype)
         inputs = self._sharding.local.weights[name].shape[-1]
         if not packing.fits(inputs):
             raise StartupError(
                 f"{name} in {packing.name} cannot be held in rows of {inputs} weights:"
                 " use the bfloat16 original"
             )
-        whole = read_packed(
-            self._files,
-            name.removesuffix(".weight"),
-            weight.shape,
-            packing,
-            group=packing.group_size(inputs),
-            dtype=self._dtype.name,
-        )
-        if self._mesh.tp_size == 1:  # what was repacked on the device stays there
-            return jax.device_put(whole)
-        return jax.tree.map(lambda part: self._place(name, np.asarray(part)), whole)
+        group = packing.group_size(inputs)
+        return read_packed(self._files, source, packing.widened, group=group, dtype=self._dtype)
 
-    def _load_mlx_format(self, name: str, weight: Weight) -> Matrix:
-        stored = read_mlx(self._files, name, weight.shape, self._dtype.name)
-        return stored.held(
-            self._place(name, stored.words, partial(widen, packing=stored.packing)),
-            *(self._place(name, factor) for factor in stored.factors),
-        )
+    def _read_plain(self, source: Source, weight: Weight) -> np.ndarray:
+        tensor = read_tensor(self._files[source.name])
+        if weight.role == "convolution" and tensor.shape[-1] == 1:  # as MLX stores it
+            tensor = tensor.swapaxes(1, 2)
+        self._files.check_shape(source.name, tensor.shape, source.shape)
+        return tensor.astype(held_type(weight, self._dtype), order="C", copy=False)
+
+    def _place_plain(self, name: str, tensor: np.ndarray) -> Any:
+        if self._sharding.spec.weights[name].needs_unit_offset(self._converted):
+            tensor = tensor + 1
+        if name in self._to_pack:
+            return self._place(name, tensor, partial(pack, packing=self._to_pack[name]))
+        return self._place(name, tensor)
 
     def _place(
         self, name: str, tensor: np.ndarray, convert: Callable[[jax.Array], Any] = lambda part: part
@@ -147,12 +149,3 @@ class _Loader:
             return np.asarray(self._sharding.part(name, tensor, rank, np.concatenate))
 
         return self._mesh.place(part_for, convert)
-
-    def _unreadable(self, name: str) -> StartupError:
-        module = name.removesuffix(".weight")
-        if any(self._files.holder(f"{module}.{part}") for part in _PACKED_PARTS):
-            return StartupError(
-                f"{name} is packed in a way that config.json does not declare:"
-                " restore its quantization_config, or use the bfloat16 original"
-            )
-        return StartupError(f"the weights lack {name}: get the model again")

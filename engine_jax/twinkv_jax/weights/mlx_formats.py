@@ -8,8 +8,8 @@ nvfp4, mxfp8          FP8
 """
 
 import math
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,9 @@ from jax import Array, lax
 
 from twinkv_common.model.formats import AFFINE, FP8, LARGEST_NVFP4, MXFP4, NVFP4
 from twinkv_common.model.quantization import Packing
-from twinkv_common.model.stored_weights import mlx_packing
+from twinkv_common.model.stored_tensors import Source, StoredTensors
 
-from .files import WeightFiles
+from .files import read_tensor
 from .packed import Fp8, Packed
 
 _E2M1_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
@@ -32,13 +32,15 @@ _HELD_BYTES = {  # for each E2M1
 }
 
 
-class MlxMatrix(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class MlxMatrix:
     """A whole matrix on the host. Its words are as stored, and its factors as they are held."""
 
-    packing: Packing
+    packing: Packing = field(metadata={"static": True})
     words: np.ndarray
     factors: tuple[np.ndarray, ...]  # the scales, and then the biases if it is held as integers
-    dtype: str  # the model's
+    dtype: str = field(metadata={"static": True})  # the model's
 
     def held(self, values: Array, *factors: Array) -> Packed | Fp8:
         """From the widened words and the factors, once they are on the devices."""
@@ -50,29 +52,18 @@ class MlxMatrix(NamedTuple):
         return Packed(values, scales, biases, bits=widened.bits)
 
 
-def read_mlx(files: WeightFiles, name: str, shape: tuple[int, ...], dtype: str) -> MlxMatrix:
-    module = name.removesuffix(".weight")
-    *outputs, inputs = shape
-    words = files.read(name)
-    scales = files.read(f"{module}.scales")
-    packing = mlx_packing(
-        name,
-        inputs=inputs,
-        words=words.shape,
-        scales=scales.shape,
-        byte_scales=scales.dtype == np.uint8,
-    )
-    files.check_shape(name, words, (*outputs, words.shape[-1]))
-    files.check_shape(f"{module}.scales", scales, (*outputs, scales.shape[-1]))
-    return MlxMatrix(packing, words, _factors(files, module, scales, packing, dtype), dtype)
+def read_mlx(files: StoredTensors, source: Source, packing: Packing, dtype: str) -> MlxMatrix:
+    words = read_tensor(files[source.name])
+    return MlxMatrix(packing, words, _factors(files, source.module, packing, dtype), dtype)
 
 
 def _factors(
-    files: WeightFiles, module: str, scales: np.ndarray, packing: Packing, dtype: str
+    files: StoredTensors, module: str, packing: Packing, dtype: str
 ) -> tuple[np.ndarray, ...]:
+    scales = read_tensor(files[f"{module}.scales"])
     if packing.format == AFFINE:
-        biases = files.read(f"{module}.biases")
-        files.check_shape(f"{module}.biases", biases, scales.shape)
+        biases = read_tensor(files[f"{module}.biases"])
+        files.check_shape(f"{module}.biases", biases.shape, scales.shape)
         return scales.astype(dtype), biases.astype(dtype)
     if packing.format == NVFP4:
         return (_nvfp4_scales(files, module, scales),)
@@ -83,12 +74,12 @@ def _factors(
     return (powers,)
 
 
-def _nvfp4_scales(files: WeightFiles, module: str, stored: np.ndarray) -> np.ndarray:
+def _nvfp4_scales(files: StoredTensors, module: str, stored: np.ndarray) -> np.ndarray:
     scales: np.ndarray = stored.view(jnp.float8_e4m3fn).astype(np.float32)
     name = f"{module}.global_scale"
-    if files.holder(name):
-        by_expert = files.read(name)
-        files.check_shape(name, by_expert, scales.shape[:-2])
+    if name in files:
+        by_expert = read_tensor(files[name])
+        files.check_shape(name, by_expert.shape, scales.shape[:-2])
         scales *= by_expert[..., None, None].astype(np.float32) / LARGEST_NVFP4
     return scales
 

@@ -19,11 +19,12 @@ from twinkv_common.model.tensors import Weight
 
 from ..mesh import Mesh
 from .joined import load_tensors
-from .loader import Weights
+from .loader import Weights, held_type
 from .packed import pack
 
-_VOCABULARY_MATRICES = ("embed_tokens.weight", "lm_head.weight")
-_BLOCK_OUTPUTS = ("o_proj.weight", "out_proj.weight", "down_proj.weight")
+_VOCABULARY_MATRICES = ("embed_tokens.weight", "embed_tokens_per_layer.weight", "lm_head.weight")
+_MULTIPLIERS = (".weight", "scale", "scalar")  # the other vectors are added, or are decay rates
+_BLOCK_OUTPUTS = ("o_proj.weight", "out_proj.weight", "o_b_proj.weight", "down_proj.weight")
 _DRAWN_AT_ONCE = 1 << 24  # numbers, as each needs several times its size while it is drawn
 
 
@@ -48,14 +49,22 @@ def _make(name: str, sharding: Sharding, mesh: Mesh, dtype: str) -> Any:
 
 def _tensor(name: str, spec: ModelSpec, dtype: str) -> Array:
     weight = spec.weights[name]
-    if weight.role == "vector" and name != spec.norm.weight_name:
-        is_norm = name.endswith(".weight")  # the rest are biases and decay rates
-        return jnp.full(weight.shape, float(is_norm), jnp.float32)
-    if weight.role != "matrix":
-        dtype = "float32"
     key = jax.random.key(zlib.crc32(name.encode()))
+    if weight.role == "indices":
+        router = spec.weights[f"{name.rpartition('.')[0]}.weight"]
+        return _expert_table(key, weight.shape, experts=router.shape[0])
+    if weight.role == "vector" and name != spec.norm.weight_name:
+        return jnp.full(weight.shape, float(name.endswith(_MULTIPLIERS)), jnp.float32)
+    dtype = held_type(weight, dtype)
     drawn: Array = _normal(key, _deviation(name, weight, spec), shape=weight.shape, dtype=dtype)
     return drawn
+
+
+def _expert_table(key: Array, shape: tuple[int, ...], experts: int) -> Array:
+    """Each token's experts differ, and all are chosen about as often."""
+    tokens, active = shape
+    first = jax.random.randint(key, (tokens, 1), 0, experts, jnp.int32)
+    return (first + jnp.arange(active, dtype=jnp.int32) * (experts // active)) % experts
 
 
 def _deviation(name: str, weight: Weight, spec: ModelSpec) -> float:

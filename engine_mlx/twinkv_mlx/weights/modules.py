@@ -82,7 +82,7 @@ class Weights:
         """One projection of all the experts, which is called as a `SwitchLinear` is."""
         weight = self._weight_of(name)
         experts, outputs, inputs = weight.shape
-        module = self._fill(name, SwitchLinear(inputs, outputs, experts, bias=False))
+        module = self._fill(name, SwitchLinear(inputs, outputs, experts, bias=self._has_bias(name)))
         if "global_scale" in weight.tensors:
             return _with_global_scale(module, weight.tensors["global_scale"])
         if not weight.packing and not dispatch.metal_chip():
