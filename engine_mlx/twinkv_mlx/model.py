@@ -8,10 +8,13 @@ import mlx.core as mx
 from twinkv_common.model.spec import ModelSpec
 
 from .cache.scratch import with_scratch
-from .cache.state import FrozenState, Tensors, dtype_of
+from .cache.state import FrozenState, StackedStates, Tensors, dtype_of
+from .layers.embedding import embed
+from .layers.hyper_connections import collapse
 from .layers.layer import Layer
-from .layers.mixer import Segment, groups_of
-from .layers.mtp import MtpHead
+from .layers.mixer import RowGroup, Segment, groups_of, states_after
+from .layers.mtp import MtpHead, Output
+from .layers.per_layer_inputs import LayerEmbeddings
 from .parallel import Group
 from .weights.modules import Transform, Weights
 
@@ -25,10 +28,16 @@ class Model:
         self._group = group
         self._dtype = dtype
         self._embedding = weights.embedding("embed_tokens")
+        self._layer_embeddings: LayerEmbeddings | None = None
+        if spec.layer_embeddings:
+            self._layer_embeddings = LayerEmbeddings(
+                spec.layer_embeddings, weights, spec.vocab, group
+            )
         self._layers = [
             Layer(layer, weights.under(f"layers.{index}"), index, group)
             for index, layer in enumerate(spec.layers)
         ]
+        self._collapse = collapse(spec.hyper_head, weights)
         self._norm = weights.norm(spec.norm)
         self._lm_head: Transform = self._embedding.as_linear
         if not spec.tied:
@@ -45,19 +54,27 @@ class Model:
         x = embeddings
         if self._spec.embedding_scale != 1:
             x = x * self._spec.embedding_scale
-        for layer in self._layers:
-            x = layer(x, tokens, segments)
-        hidden = self._norm(x)
+        layer_inputs: Sequence[mx.array | None] = [None] * len(self._layers)
+        if self._layer_embeddings:
+            layer_inputs = self._layer_embeddings(x, tokens)
+        if self._spec.hyper_head:
+            x = mx.tile(x, self._spec.hyper_head.streams)
+        for layer, layer_input in zip(self._layers, layer_inputs, strict=True):
+            x = layer(x, tokens, segments, layer_input)
+        output = Output(x, self._norm(self._collapse(x)))
         if self._head:
-            self._head.follow(tokens, embeddings, hidden, segments)
-        return hidden[0]
+            self._head.follow(tokens, embeddings, output, segments)
+        return output.normed[0]
 
     def logits(self, hidden: mx.array) -> mx.array:
         """`[rows, vocab]` in float32, over the whole vocabulary."""
         logits = self._lm_head(hidden)
         if self._group.tp_size > 1:
             logits = self._group.all_gather(logits.T).T
-        return logits.astype(mx.float32)
+        logits = logits.astype(mx.float32)
+        if self._spec.logit_cap:
+            return self._spec.logit_cap * mx.tanh(logits / self._spec.logit_cap)
+        return logits
 
     def draft(
         self, tokens: mx.array, segments: Sequence[Segment], depths: Sequence[int]
@@ -65,7 +82,8 @@ class Model:
         """For each segment, so many tokens that the MTP head expects after the segment's one token.
 
         The deepest come first, so that a segment leaves the batch from its end. Any KV that the
-        head writes past a sequence's end is overwritten by the next forward pass.
+        head writes past a sequence's end is overwritten by the next forward pass, and the lanes'
+        other state stays as it is.
         """
         assert self._head
         [group] = groups_of(segments)
@@ -77,10 +95,12 @@ class Model:
         levels = []
         for level in range(depths[0]):
             rows = sum(depth > level for depth in depths)
-            moved_on = [replace(each, position=each.position + level) for each in segments[:rows]]
+            if level:
+                segments = _moved_on(segments, rows)
             tokens = tokens[:rows]
-            hidden = self._head(tokens, self._embed(tokens), hidden[:, :rows], moved_on)
-            tokens = mx.argmax(self.logits(hidden[0]), axis=-1).astype(mx.int32)
+            output = self._head(tokens, self._embed(tokens), hidden[:, :rows], segments)
+            hidden = self._head.hidden_of(output)
+            tokens = mx.argmax(self.logits(output.normed[0]), axis=-1).astype(mx.int32)
             levels.append(tokens)
         return [
             mx.concatenate([tokens[row : row + 1] for tokens in levels[:depth]])
@@ -109,11 +129,14 @@ class Model:
         }
 
     def _embed(self, tokens: mx.array) -> mx.array:
-        """`[1, tokens, width]`. Each rank holds one run of the vocabulary."""
-        if self._group.tp_size == 1:
-            whole: mx.array = self._embedding(tokens[None])
-            return whole
-        own_vocab = self._spec.vocab
-        is_own = mx.equal(tokens // own_vocab, self._group.rank)[:, None]
-        own = mx.where(is_own, self._embedding(tokens[None] % own_vocab), 0)
-        return self._group.all_reduce(own)
+        return embed(self._embedding, tokens, self._spec.vocab, self._group)
+
+
+def _moved_on(segments: Sequence[Segment], rows: int) -> list[Segment]:
+    """The first rows' segments for their next drafted token, with the state that this one left."""
+    states = states_after(dict(enumerate(segments)), dict.fromkeys(range(rows), 1))
+    group = RowGroup(slice(0, rows), rows, StackedStates(list(states.values())))
+    return [
+        Segment(segments[row].tokens, state.length, segments[row].kv, state.tensors, group)
+        for row, state in states.items()
+    ]

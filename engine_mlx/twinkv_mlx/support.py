@@ -11,6 +11,8 @@ SUPPORT = Support(
             Kind.GATED_DELTA,
             Kind.MLP,
             Kind.EXPERTS,
+            Kind.HYPER_CONNECTIONS,
+            Kind.PER_LAYER_INPUTS,
             Kind.MTP_HEAD,
         }
     ),
