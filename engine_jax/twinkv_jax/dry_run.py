@@ -19,7 +19,7 @@ from .mesh import Mesh, Program
 from .model import Model
 from .step import Stepper
 from .weights.joined import load_tensors
-from .weights.loader import Weights
+from .weights.loader import Weights, held_type
 from .weights.packed import pack
 
 
@@ -74,11 +74,7 @@ def abstract(shape: tuple[int, ...], dtype: Any, sharding: Any = None) -> Any:
 
 def abstract_tensor(spec: ModelSpec, name: str, dtype: str) -> Any:
     weight = spec.weights[name]
-    if weight.role == "indices":
-        dtype = "int32"
-    elif weight.role != "matrix" or weight.float32:
-        dtype = "float32"
-    tensor = abstract(weight.shape, dtype)
+    tensor = abstract(weight.shape, held_type(weight, dtype))
     if name in spec.packings:
         return pack.eval_shape(tensor, spec.packings[name])  # type: ignore[no-untyped-call]
     return tensor

@@ -15,8 +15,9 @@ from .cache.store import Cache
 from .kernels import Kernels
 from .layers import attention, decoder, mtp, whole_step
 from .layers.batch import Batch, BatchRow, Shape, pack_batch
-from .layers.decoder import LayerGroup
-from .layers.mixers import Pending
+from .layers.groups import LayerGroup, cut_into_groups
+from .layers.mixers import Pending, SharedKv
+from .layers.per_layer_inputs import embed_layers
 from .layers.sampler import SamplerState
 from .mesh import Mesh, Program
 from .weights.loader import Weights
@@ -42,7 +43,7 @@ class Forward(NamedTuple):
     output: jax.Array  # [B, T, ...]: the logits after `decode`, and else the last layer's output
     # These two are what the pass has left for `commit`.
     pending: dict[int, Pending]  # by layer
-    pending_mtp: jax.Array | None
+    pending_mtp: mtp.Followed | None
     proposed: jax.Array | None = None  # [T, B], the samples of `decode`
 
 
@@ -61,20 +62,21 @@ class Model:
         self._draft_length = limits.head_draft
         self._has_checkpoints = self.spec.checkpoint_bytes(limits.itemsize) > 0
 
-        depth = len(self.spec.layers)
-        size = next(size for size in (4, 3, 2, 1) if depth % size == 0)
-        self._groups = [self._group(first, first + size) for first in range(0, depth, size)]
-        self._all_layers = self._group(0, depth)
+        self._groups = cut_into_groups(spec.layers)
+        self._all_layers = LayerGroup.of(spec.layers, 0, len(spec.layers))
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
         """Run only one of the groups that share a program, which is enough to compile it."""
         groups = self._groups
+        borrowed = frozenset().union(*(group.borrowed for group in groups))
         distinct = {}
         for group in groups:
             # Equal layers need different programs if their weights are packed differently.
             weight_types = jax.tree.map(jax.typeof, self.weights.layers[group.indices])
-            distinct[group, repr(weight_types)] = group
+            # A group must also run if a later one reads its KV.
+            lent = borrowed.intersection(range(group.indices.start, group.indices.stop))
+            distinct[group, repr(weight_types), lent] = group
         self._groups = list(distinct.values())
         try:
             yield
@@ -88,13 +90,16 @@ class Model:
         hidden = [x for x, _ in embedded]
         batches = [batch for _, batch in embedded]
         pending: dict[int, list[Pending | None]] = {}
+        layer_inputs = self._layer_inputs(hidden, batches)
         for group in self._groups_for(parts[0].shape):
+            shared = {each: SharedKv(cache.layers[each], pending[each]) for each in group.borrowed}
             hidden, cache.layers[group.indices], group_pending = self.mesh.run(
                 decoder.run_layers,
                 self.weights.layers[group.indices],
                 cache.layers[group.indices],
                 hidden,
                 batches,
+                decoder.Context(layer_inputs[group.indices], shared),
                 group=group,
                 kernels=self.kernels,
                 tentative=tentative,
@@ -175,7 +180,13 @@ class Model:
                 cache.layers[index] = state
         if forward.pending_mtp is not None:
             cache.mtp = self.mesh.run(
-                mtp.commit, cache.mtp, forward.pending_mtp, forward.batch, kept
+                mtp.commit,
+                cache.mtp,
+                forward.pending_mtp,
+                forward.batch,
+                kept,
+                spec=self.spec,
+                kernels=self.kernels,
             )
 
     def draft(
@@ -204,7 +215,7 @@ class Model:
 
     def _follow(
         self, cache: Cache, hidden: jax.Array, batch: Batch, tentative: bool
-    ) -> jax.Array | None:
+    ) -> mtp.Followed | None:
         if not self.spec.mtp:
             return None
         cache.mtp, pending = self.mesh.run(
@@ -248,8 +259,17 @@ class Model:
             shape=shape,
         )
 
-    def _group(self, start: int, stop: int) -> LayerGroup:
-        return LayerGroup(layers=self.spec.layers[start:stop], indices=slice(start, stop))
+    def _layer_inputs(self, embedded: list[jax.Array], batches: list[Batch]) -> list[jax.Array]:
+        if not self.spec.layer_embeddings:
+            return []
+        return self.mesh.run(
+            embed_layers,
+            self.ends.outer,
+            embedded,
+            batches,
+            spec=self.spec.layer_embeddings,
+            kernels=self.kernels,
+        )
 
     def _groups_for(self, shape: Shape) -> list[LayerGroup]:
         if self.kernels.native and shape.rows * shape.tokens <= _MOST_TOKENS_IN_ONE_PROGRAM:

@@ -12,6 +12,8 @@ SUPPORT = Support(
             Kind.COMPRESSED_ATTENTION,
             Kind.MLP,
             Kind.EXPERTS,
+            Kind.HYPER_CONNECTIONS,
+            Kind.PER_LAYER_INPUTS,
             Kind.MTP_HEAD,
         }
     ),

@@ -15,6 +15,7 @@ from twinkv_jax.cache.pool import PAGE
 from twinkv_jax.dry_run import abstract_tensor
 from twinkv_jax.layers import decoder, mtp, sampler
 from twinkv_jax.layers.batch import Shape, pack_batch
+from twinkv_jax.layers.groups import LayerGroup
 from twinkv_jax.mesh import Mesh, Program
 from twinkv_jax.weights.loader import Weights
 
@@ -59,7 +60,7 @@ def find_call(name, spec, vocab, kernels, ctx, shape):
     x, batch = with_kernels(embed, sharded=False).outputs()
 
     def layers(tentative):
-        group = decoder.LayerGroup(spec.layers[GROUP], GROUP)
+        group = LayerGroup(spec.layers[GROUP], GROUP)
         arrays = (layer_weights[GROUP], by_layer[GROUP], [x], [batch])
         return call(
             decoder.run_layers, *arrays, group=group, kernels=kernels, tentative=(tentative,)
@@ -70,7 +71,7 @@ def find_call(name, spec, vocab, kernels, ctx, shape):
         pending = [each for [each] in pending]
         waiting = [index for index, each in enumerate(pending) if each is not None]
         arrays = ([layer_states[i] for i in waiting], [pending[i] for i in waiting], batch)
-        group = decoder.LayerGroup(tuple(spec.layers[i] for i in waiting))
+        group = LayerGroup(tuple(spec.layers[i] for i in waiting))
         kept = integers(shape.rows)
         return call(decoder.commit_layers, *arrays, kept, group=group, kernels=kernels)
 

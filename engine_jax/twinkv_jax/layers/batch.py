@@ -82,6 +82,11 @@ def join_tokens(parts: Sequence[Array]) -> Array:
     return jnp.concatenate([part.reshape(1, -1, part.shape[-1]) for part in parts], 1)
 
 
+def joined_ids(batches: Sequence[Batch]) -> Array:
+    """The batches' tokens, in the places where `join_tokens` puts their vectors."""
+    return join_tokens([batch.tokens[..., None] for batch in batches])[..., 0]
+
+
 def split_tokens(joined: Array, batches: Sequence[Batch]) -> list[Array]:
     """Each batch's `[B, T, width]`, from what `join_tokens` made or a product with it."""
     if len(batches) == 1:

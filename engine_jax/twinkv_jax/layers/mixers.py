@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from twinkv_common.model.layers import Attention, GatedDelta
+from twinkv_common.model.layers import Attention, GatedDelta, Mixer
 from twinkv_common.model.support import Kind
 
 from ..cache.pool import LayerState
@@ -17,6 +17,13 @@ from .batch import Batch, join_tokens, split_tokens
 Pending = tuple[Any, ...]  # the arrays that a mixer leaves for its `commit`, as a named tuple
 # A rank's part of the output, the layer's state, and what each batch leaves to commit.
 Mixed = tuple[Array, LayerState, Sequence[Pending | None]]
+
+
+class SharedKv(NamedTuple):
+    """What a layer has left in a pass, for the later layers that read its keys and values."""
+
+    state: LayerState
+    pending: Sequence[Any]  # for each batch
 
 
 class MixerCode(NamedTuple):
@@ -104,3 +111,33 @@ MIXERS = {
     Kind.GATED_DELTA: MixerCode(_mix_delta, _commit_delta),
     Kind.COMPRESSED_ATTENTION: MixerCode(compressed_attention.forward, compressed_attention.commit),
 }
+
+
+def mix_shared(
+    spec: Mixer,
+    kernels: Kernels,
+    weights: Tensors,
+    shared: SharedKv,
+    x: Array,
+    batches: list[Batch],
+) -> Array:
+    """A rank's part of the output of a layer that keeps no state, and reads another's."""
+    assert isinstance(spec, Attention)
+    if spec.window:
+        output, _ = sliding_attention.forward(
+            spec, kernels, weights, shared.state, x, batches, shared.pending
+        )
+    else:
+        output, _ = attention.forward(spec, kernels, weights, shared.state, x, batches)
+    return output
+
+
+def commit(
+    spec: Mixer, kernels: Kernels, state: LayerState, pending: Pending | None, batch: Batch
+) -> LayerState:
+    """Advance a mixer's state over the real tokens of the batch that left `pending`."""
+    if pending is None:
+        return state
+    advance = MIXERS[spec.kind].commit
+    assert advance
+    return state | advance(spec, kernels, state, pending, batch)

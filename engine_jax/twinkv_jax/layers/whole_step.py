@@ -16,7 +16,9 @@ from ..mesh import program
 from ..weights.loader import Weights
 from . import decoder, mtp, sampler
 from .batch import Batch, Shape
+from .groups import LayerGroup
 from .mixers import Pending
+from .per_layer_inputs import embed_layers
 
 
 class States(NamedTuple):
@@ -27,7 +29,7 @@ class States(NamedTuple):
 class Outputs(NamedTuple):
     batch: Batch
     pending: list[Pending | None]  # for each layer
-    pending_mtp: Array | None
+    pending_mtp: mtp.Followed | None
     logits: Array  # [B, T, vocab]
     proposed: Array  # [T, B]
 
@@ -49,12 +51,18 @@ def decode(
     x, batch = decoder.embed(
         ends.embedding, sampler_state.last_tokens, packed, spec=spec, kernels=kernels, shape=shape
     )
+    layer_inputs = []
+    if spec.layer_embeddings:
+        layer_inputs = embed_layers(
+            ends.outer, [x], [batch], spec=spec.layer_embeddings, kernels=kernels
+        )
     [x], layer_states, pending = decoder.run_layers(
         weights.layers,
         states.layers,
         [x],
         [batch],
-        group=decoder.LayerGroup(spec.layers),
+        decoder.Context(layer_inputs),
+        group=LayerGroup.of(spec.layers, 0, len(spec.layers)),
         kernels=kernels,
         tentative=(tentative,),
     )

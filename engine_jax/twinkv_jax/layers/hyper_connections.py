@@ -1,0 +1,56 @@
+"""Hyper-connections. A token's streams lie end to end, as `[B, T, streams * width]`."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from twinkv_common.model.layers import HyperConnection, HyperHead
+
+from ..kernels import Kernels
+from ..kernels.xla.sinkhorn import sinkhorn
+from ..weights.packed import Tensors
+
+
+def branch(
+    spec: HyperConnection | None, kernels: Kernels, weights: Tensors, x: Array
+) -> tuple[Array, Callable[[Array], Array]]:
+    """The input of a layer's part, and the function that takes its output to the next `x`."""
+    if spec is None:
+        return x, partial(jnp.add, x)
+    n = spec.streams
+    projected = _project(kernels, x, weights[f"{spec.name}.fn"], spec.norm_eps)
+    scale = weights[f"{spec.name}.scale"]
+    scales = jnp.concatenate([jnp.full(size, scale[k]) for k, size in enumerate((n, n, n * n))])
+    pre, post, comb = jnp.split(projected * scales + weights[f"{spec.name}.base"], [n, 2 * n], -1)
+    comb = sinkhorn(comb.reshape(-1, n, n), spec.rounds, spec.eps, unroll=not kernels.cpu)
+    comb = comb.reshape(*x.shape[:-1], n, n)
+
+    def merge(output: Array) -> Array:
+        merged = 2 * jax.nn.sigmoid(post)[..., None] * output[..., None, :]
+        for index, stream in enumerate(jnp.split(x, n, -1)):
+            merged += comb[..., index, :, None] * stream[..., None, :]
+        return merged.reshape(x.shape)
+
+    return _weighted_sum(jax.nn.sigmoid(pre) + spec.eps, x), merge
+
+
+def collapse(spec: HyperHead | None, kernels: Kernels, weights: Tensors, x: Array) -> Array:
+    """One vector for each token. A model with one stream has no head, and `x` stays as it is."""
+    if spec is None:
+        return x
+    projected = _project(kernels, x, weights[f"{spec.name}.hc_fn"], spec.norm_eps)
+    gates = projected * weights[f"{spec.name}.hc_scale"] + weights[f"{spec.name}.hc_base"]
+    return _weighted_sum(jax.nn.sigmoid(gates) + spec.eps, x)
+
+
+def _project(kernels: Kernels, x: Array, matrix: Array, eps: float) -> Array:
+    """The norm's factor comes after the product, so that no normed copy of `x` is written."""
+    return kernels.matmul(x, matrix) * lax.rsqrt((x * x).mean(-1, keepdims=True) + eps)
+
+
+def _weighted_sum(gates: Array, x: Array) -> Array:
+    streams = x.reshape(*gates.shape, -1)
+    return (gates[..., None] * streams).sum(-2)
