@@ -25,7 +25,15 @@ class Rotation:
 
     def rotate(self, x: Array) -> Array:
         """Rotate `x [..., heads, head_dim]`."""
-        pairs = len(self.rope.frequencies)
-        first, second, unrotated = jnp.split(x, [pairs, 2 * pairs], -1)
-        rotated = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
-        return jnp.concatenate([*rotated, unrotated], -1)
+        dims = 2 * len(self.rope.frequencies)
+        start = x.shape[-1] - dims if self.rope.trailing else 0
+        before, pairs, after = jnp.split(x, [start, start + dims], -1)
+        if self.rope.interleaved:
+            rotated = self._rotate_pairs(pairs[..., 0::2], pairs[..., 1::2])
+            rotated = [jnp.stack(rotated, -1).reshape(pairs.shape)]
+        else:
+            rotated = self._rotate_pairs(*jnp.split(pairs, 2, -1))
+        return jnp.concatenate([before, *rotated, after], -1)
+
+    def _rotate_pairs(self, first: Array, second: Array) -> list[Array]:
+        return [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
