@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from typing import NamedTuple
 
 _PREFIX = re.compile(r"^(model\.language_model\.|language_model\.(model\.)?|model\.)")
@@ -80,7 +80,7 @@ class Layout:
     def declared_name(self, stored: str) -> str:
         """One expert's tensor keeps its number, as in `switch_mlp.up_proj.7.weight`."""
         name = plain_name(stored)
-        for pattern, replacement in self._renames:
+        for pattern, replacement in _compiled(self.renames):
             name = pattern.sub(replacement, name)
         return name
 
@@ -95,12 +95,14 @@ class Layout:
             if any(run.member == member for run in fused.runs):
                 yield ".".join([*parent[1:], fused.module, part]), fused
 
-    @cached_property
-    def _renames(self) -> list[tuple[re.Pattern[str], str]]:
-        return [(re.compile(old), new) for old, new in (*self.renames, *_EXPERT_RENAMES)]
-
 
 USUAL_LAYOUT = Layout()
+
+
+@cache
+def _compiled(renames: tuple[tuple[str, str], ...]) -> list[tuple[re.Pattern[str], str]]:
+    """A layout cannot keep these itself, as only plain data may pass between MLX's ranks."""
+    return [(re.compile(old), new) for old, new in (*renames, *_EXPERT_RENAMES)]
 
 
 def matches(name: str, patterns: tuple[str, ...]) -> bool:
