@@ -1,6 +1,6 @@
 """What this engine can run. Start-up and `twinkv doctor` read it."""
 
-from twinkv_common.model.formats import AWQ, COMPRESSED_TENSORS, FP8, GPTQ, GPTQ_V2, MLX_FORMATS
+from twinkv_common.model.formats import FORMATS
 from twinkv_common.model.support import Feature, Kind, Support
 
 SUPPORT = Support(
@@ -17,7 +17,7 @@ SUPPORT = Support(
             Kind.MTP_HEAD,
         }
     ),
-    formats=frozenset({*MLX_FORMATS, FP8, AWQ, GPTQ, GPTQ_V2, COMPRESSED_TENSORS}),
+    formats=frozenset(FORMATS),
     widens_weights=True,
     features=frozenset(
         {

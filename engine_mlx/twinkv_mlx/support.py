@@ -1,6 +1,6 @@
 """What this engine can run. Start-up and `twinkv doctor` read it."""
 
-from twinkv_common.model.formats import MLX_FORMATS
+from twinkv_common.model.formats import FP8_AS_MXFP8, MLX_FORMATS
 from twinkv_common.model.support import Feature, Kind, Support
 
 SUPPORT = Support(
@@ -16,7 +16,7 @@ SUPPORT = Support(
             Kind.MTP_HEAD,
         }
     ),
-    formats=frozenset(MLX_FORMATS),
+    formats=frozenset({*MLX_FORMATS, *FP8_AS_MXFP8}),
     features=frozenset(
         {
             Feature.DRAFTS,

@@ -14,7 +14,7 @@ from typing import Any
 from twinkv_common.errors import StartupError
 from twinkv_common.model.families import read_config
 from twinkv_common.model.formats import FORMATS, Format
-from twinkv_common.model.quantization_config import modelopt_refusal
+from twinkv_common.model.quantization_config import read_quantization
 from twinkv_common.model.spec import ModelSpec
 from twinkv_common.model.stored_tensors import StoredTensors, by_declared_name
 from twinkv_common.model.stored_weights import (
@@ -129,7 +129,8 @@ class ModelFiles:
             # Older exports by ModelOpt say so only in a file of their own.
             modelopt = self.settings("hf_quant_config.json").get("quantization")
             if isinstance(modelopt, dict):
-                raise modelopt_refusal(modelopt)
+                settings = {"quantization": modelopt | {"quant_method": "modelopt"}}
+                spec = replace(spec, quantization=read_quantization(settings)).quantized(spec.bits)
         # mlx-lm's `--dtype` changes the files, and leaves the original's type in the config.
         spec = replace(spec, stored_float16=is_mostly_float16(stored))
         if spec.loaded_head:

@@ -6,6 +6,7 @@ The logits are transformers', on weights that each format's own library dequanti
 
 import re
 from collections import Counter
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -36,7 +37,7 @@ def load(folder, tp_size=1, more_files=()):
     """The sharding that start-up would use, and the weights by their declared names."""
     files = ModelFiles.find(str(folder))
     paths = [*files.weights(), *more_files]
-    sharding = Sharding(files.as_stored(paths, mtp=True), tp_size)
+    sharding = Sharding(replace(files.as_stored(paths, mtp=True), widened=True), tp_size)
     weights = load_weights(paths, sharding, Mesh(tp_size), "float32")
     named = {"embed_tokens.weight": weights.ends.embedding, "lm_head.weight": weights.ends.output}
     named |= {"norm.weight": weights.ends.norm}
@@ -105,6 +106,20 @@ _QUICK = [("dense", "gptq"), ("experts", "fp8-block")]
 def test_logits_match_transformers(model, layout, tp_size, tmp_path):
     folder = checkpoint(MODELS[model], layout).save(tmp_path)
     ours = last_logits(load_engine("jax", folder, tp_size=tp_size)[0])
+    np.testing.assert_allclose(ours, GOLDEN[f"{model} {layout}"][[0, 2, 3]], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "tp_size"),
+    [
+        ("dense", "fp8-tensor", 1),
+        slow("dense", "compressed-fp8-channel", 2),
+        slow("experts", "fp8-tensor", 1),
+    ],
+)
+def test_mlx_holds_fp8_that_is_scaled_by_row_or_matrix(model, layout, tp_size, tmp_path):
+    folder = checkpoint(MODELS[model], layout).save(tmp_path)
+    ours = last_logits(load_engine("mlx", folder, tp_size=tp_size)[0])
     np.testing.assert_allclose(ours, GOLDEN[f"{model} {layout}"][[0, 2, 3]], atol=1e-3)
 
 

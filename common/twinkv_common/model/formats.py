@@ -51,6 +51,9 @@ FP8 = Format(
     values_per_group=1,
     value_bytes=4,
 )
+# Two cases of that which MLX holds exactly, as mxfp8. In the second it scales each product.
+FP8_POWERS = replace(FP8, name="FP8 with power-of-two scales", groups=(FP8_BLOCK,))
+FP8_ROWS = replace(FP8, name="FP8 scaled by row or matrix", groups=(WHOLE_ROW,))
 
 # In the rest, `weight = scale * (integer - zero)`, and only the layouts differ. An engine holds
 # them as affine, with a bias of `-scale * zero`, which is exact in float32 and not in 16 bits.
@@ -66,4 +69,5 @@ GPTQ_V2 = replace(GPTQ, name="GPTQ v2")
 COMPRESSED_TENSORS = replace(GPTQ, name="compressed-tensors")
 
 MLX_FORMATS = (AFFINE, MXFP4, NVFP4, MXFP8)
-FORMATS = (*MLX_FORMATS, FP8, AWQ, GPTQ, GPTQ_V2, COMPRESSED_TENSORS)
+FP8_AS_MXFP8 = (FP8_POWERS, FP8_ROWS)
+FORMATS = (*MLX_FORMATS, *FP8_AS_MXFP8, FP8, AWQ, GPTQ, GPTQ_V2, COMPRESSED_TENSORS)

@@ -5,13 +5,16 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from .formats import AFFINE, FP8, MXFP4, WHOLE_ROW, Format
+from .formats import AFFINE, FP8, FP8_AS_MXFP8, FP8_ROWS, MXFP4, MXFP8, WHOLE_ROW, Format
 from .layout import Layout, matches
 from .tensors import Weight
 
 # The quantisers for GPUs leave these alone, whether or not a config says so.
-_SELDOM_PACKED = re.compile(r"embed_tokens|lm_head|.*\.(gate|shared_expert_gate|in_proj_[ab])")
+_SELDOM_PACKED = re.compile(
+    r"embed_tokens\w*|lm_head|.*\.(gate|router|router\.proj|shared_expert_gate|in_proj_[ab])"
+)
 _SMALLEST_GROUP = 32
+_STACK = ".switch_mlp."
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Packing:
         """For the log and the disk cache's key, so a change to it orphans saved states."""
         if self.format == AFFINE:
             return f"{self.bits}-bit"
-        if self.format == FP8:
+        if self.format in (FP8, *FP8_AS_MXFP8):
             return FP8.name
         return self.format.mlx_mode or f"{self.bits}-bit {self.format.name}"
 
@@ -39,8 +42,15 @@ class Packing:
             return replace(self, bits=4 if self.bits <= 4 else 8)
         if self.format == MXFP4:  # twice an E2M1 is an integer, and more kernels read those
             return Packing(8, self.group, AFFINE)
-        if self.format.mlx_mode:
+        if self.format.mlx_mode or self.format in FP8_AS_MXFP8:
             return Packing(8, self.group, FP8)
+        return self
+
+    @property
+    def in_mlx(self) -> "Packing":
+        """The same weights exactly, as MLX holds them, if it reads this format."""
+        if self.format in FP8_AS_MXFP8:
+            return Packing(8, MXFP8.groups[0], MXFP8)
         return self
 
     def group_size(self, inputs: int) -> int:
@@ -60,6 +70,9 @@ class Packing:
         return inputs % self.group_size(inputs) == 0 and inputs * self.bits % 32 == 0
 
     def bytes_per_weight(self, itemsize: int, inputs: int) -> float:
+        if self.format in FP8_AS_MXFP8:
+            row_scale = 4 if self.format == FP8_ROWS else 0
+            return self.in_mlx.bytes_per_weight(itemsize, inputs) + row_scale / inputs
         value_bytes = self.format.value_bytes or itemsize
         return self.bits / 8 + self.format.values_per_group * value_bytes / self.group_size(inputs)
 
@@ -72,33 +85,33 @@ class Quantization:
     stored: bool = False  # else the weights are packed as they load
     exceptions: frozenset[tuple[str, Packing | None]] = frozenset()
     skipped: tuple[str, ...] = ()  # patterns, each found in the names of modules left unpacked
+    experts: Packing | None = None  # that of the stacks of experts, if it is not the usual one
 
     def packings(self, weights: Mapping[str, Weight], layout: Layout) -> dict[str, Packing]:
         """The weights that are packed."""
         exceptions = {layout.declared_name(name): packing for name, packing in self.exceptions}
-        skipped = [re.compile(pattern) for pattern in self.skipped]
         packings = {}
         for name, weight in weights.items():
             holders = layout.holders(name)
             own = [exceptions[holder] for holder in holders if holder in exceptions]
             if own and weight.role == "matrix":
                 packing = own[0]
-            elif not weight.packable or (
-                not self.usual.format.mlx_mode
-                and any(matches(h, layout.unpacked) or _is_skipped(h, skipped) for h in holders)
-            ):
+            elif not weight.packable or any(self._skips(each, layout) for each in holders):
                 packing = None
+            elif self.experts and _STACK in name:
+                packing = self.experts
             else:
                 packing = self.usual
             if packing and packing.fits(weight.shape[-1]):
                 packings[name] = packing
         return packings
 
-
-def _is_skipped(name: str, patterns: list[re.Pattern[str]]) -> bool:
-    module = name.removesuffix(".weight")
-    if _SELDOM_PACKED.fullmatch(module):
-        return True
-    module = module.replace(".switch_mlp.", ".experts.0.")
-    published = (f"model.{module}", f"model.language_model.{module}")
-    return any(pattern.search(each) for pattern in patterns for each in published)
+    def _skips(self, name: str, layout: Layout) -> bool:
+        if self.usual.format.mlx_mode and not self.skipped:  # MLX's tools pack all that they can
+            return False
+        module = name.removesuffix(".weight")
+        if _SELDOM_PACKED.fullmatch(module) or matches(name, layout.unpacked):
+            return True
+        module = module.replace(_STACK, ".experts.0.")
+        published = (f"model.{module}", f"model.language_model.{module}")
+        return any(matches(each, self.skipped) for each in published)

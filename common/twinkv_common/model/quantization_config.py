@@ -18,6 +18,8 @@ _ADVICE = (
     " mxfp4, nvfp4 or mxfp8); --backend jax also loads FP8, AWQ, GPTQ and compressed-tensors"
 )
 _MLX_MODES = {row.mlx_mode: row for row in formats.MLX_FORMATS}
+_MXFP4 = Packing(4, formats.MXFP4.groups[0], formats.MXFP4)
+_ALL_BUT_EXPERTS = r"^(?!.*\.experts\.)"
 
 
 class FormatError(StartupError):
@@ -36,16 +38,31 @@ def read_quantization(config: Settings) -> Quantization | None:
         raise ValueError(f"quantization is {settings!r}")
     method = str(settings.get("quant_method") or "").lower()
     if method == "modelopt" or (not method and "quant_algo" in settings):
-        raise modelopt_refusal(settings)
+        return _read_modelopt(settings)
     if not method:
         return _read_mlx(settings)
+    if method == "mxfp4":  # gpt-oss's
+        return Quantization(_MXFP4, stored=True, skipped=(_ALL_BUT_EXPERTS,))
     if method not in _READERS:
         raise FormatError(f"{method.upper()} quantisation")
     # These are GPTQModel's. Each needs more in the forward pass than the packed matrices.
     for option in ("rotation", "adapter"):
         if settings.get(option):
             raise FormatError(f"{method.upper()} quantisation with the option {option!r}")
-    return Quantization(_READERS[method](settings), stored=True, skipped=_skipped(settings))
+    return Quantization(
+        _READERS[method](settings),
+        stored=True,
+        skipped=_skipped(settings),
+        experts=_read_expert_dtype(config) if method == "fp8" else None,
+    )
+
+
+def _read_expert_dtype(config: Settings) -> Packing | None:
+    """DeepSeek V4's config calls its weights FP8, and says beside that what the experts are."""
+    kind = config.get("expert_dtype") or "fp8"
+    if kind not in ("fp4", "fp8"):
+        raise FormatError(f"the expert_dtype {kind!r}")
+    return _MXFP4 if kind == "fp4" else None
 
 
 def _read_mlx(settings: Settings) -> Quantization:
@@ -76,12 +93,15 @@ def _read_fp8(settings: Settings) -> Packing:
         raise FormatError(f"FP8 quantisation in {kind}")
     if "weight_scale_semantics" in settings:  # its `weight_scale_inv` divides the values
         raise FormatError("FP8 quantisation by GPTQModel")
-    return _fp8_packing(settings.get("weight_block_size"))
+    packing = _fp8_packing(settings.get("weight_block_size"))
+    if packing.format == formats.FP8 and settings.get("scale_fmt") == "ue8m0":
+        return replace(packing, format=formats.FP8_POWERS)
+    return packing
 
 
 def _fp8_packing(block: list[int] | None) -> Packing:
     if not block:  # one scale for each output, or one for them all
-        return Packing(8, WHOLE_ROW, formats.FP8)
+        return Packing(8, WHOLE_ROW, formats.FP8_ROWS)
     if block != [FP8_BLOCK, FP8_BLOCK]:
         raise FormatError(f"FP8 quantisation in blocks of {block!r}")
     return Packing(8, FP8_BLOCK, formats.FP8)
@@ -167,13 +187,21 @@ _READERS: dict[str, Callable[[Settings], Packing]] = {  # by `quant_method`
 }
 
 
-def modelopt_refusal(settings: Settings) -> FormatError:
+def _read_modelopt(settings: Settings) -> Quantization:
+    """Only the weights are packed here, so the scales of activations and of KV go unused."""
+    if settings.get("quant_algo") != "NVFP4":
+        raise _modelopt_refusal(settings)
+    packing = _packing(formats.NVFP4, 4, settings.get("group_size") or formats.NVFP4.groups[0])
+    return Quantization(packing, stored=True, skipped=(r"\.embed_tokens$", *_skipped(settings)))
+
+
+def _modelopt_refusal(settings: Settings) -> FormatError:
     """A mix of precisions is named by its NVFP4, if it has any."""
     name = settings.get("quant_algo", "this")
     for scheme in (settings.get("config_groups") or {}).values():
         weights = scheme.get("weights") or {}
         if weights.get("type") == "float" and weights.get("group_size") == 16:
-            name = "NVFP4"
+            name = f"{settings.get('quant_algo', 'mixed')} (with NVFP4)"
     return FormatError(f"{name} quantisation by ModelOpt")
 
 
@@ -189,7 +217,7 @@ def _packing(found: Format, bits: Any, group: Any) -> Packing:
 def _skipped(settings: Settings) -> tuple[str, ...]:
     """The modules that the config says are not packed. The weight files have the last word."""
     modules: list[str] = []
-    for key in ("modules_to_not_convert", "ignored_layers", "ignore"):
+    for key in ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"):
         modules += settings.get(key) or []
     patterns = [entry.removeprefix("re:") for entry in modules if entry.startswith("re:")]
     patterns += [entry[2:] for entry in settings.get("dynamic") or {} if entry.startswith("-:")]
@@ -203,8 +231,9 @@ def _skipped(settings: Settings) -> tuple[str, ...]:
 
 
 def _any_of(modules: Iterable[str]) -> list[str]:
-    """A pattern for these modules and all under them, or none if there are no modules."""
+    """A pattern for these modules and all under them, if there are any. `*` is any text."""
     names = [re.escape(plain_name(module).strip(".")) for module in modules]
+    names = [name.replace(r"\*", ".*") for name in names]
     if not names:
         return []
     return [rf"\.({'|'.join(names)})(\.|$)"]

@@ -231,7 +231,7 @@ class ModelSpec:
         usual = self.quantization.usual
         packings = self._commonest_packings()
         # The disk cache's key names these mixes by the config's usual packing alone.
-        if not usual.format.mlx_mode or all(
+        if not (usual.format.mlx_mode or self.quantization.experts) or all(
             each.format == AFFINE and each.bits in (4, 8) for each in packings
         ):
             return usual.name

@@ -1,14 +1,30 @@
 """What the weight files say of a model that its config says loosely, or not at all."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..errors import StartupError
-from .formats import MLX_FORMATS
+from .formats import FP8_BLOCK, LARGEST_NVFP4, MLX_FORMATS
 from .quantization import Packing
+from .quantization_config import FormatError
 from .spec import ModelSpec
-from .stored_tensors import PLAIN_TYPES, Source, StoredTensors, fix_for, missing
+from .stored_tensors import PLAIN_TYPES, SCALE_PARTS, Source, StoredTensors, fix_for, missing
+
+
+class Fp8Scales(NamedTuple):
+    name: str
+    grid: tuple[int, ...]  # the shape to read them in: `[..., outputs / rows, groups]`
+    rows: int  # that share a scale
+
+
+class OuterScale(NamedTuple):
+    """A factor on all of an NVFP4 matrix, or one for each expert, beside its groups' scales."""
+
+    name: str
+    divisor: int  # by which the stored values are divided
 
 
 def is_mostly_float16(stored: StoredTensors) -> bool:
@@ -86,6 +102,50 @@ def mlx_packing(stored: StoredTensors, source: Source) -> Packing:
         f"{source.name} has shape {words.shape} and scales of {scales.shape}, which no MLX format"
         f" gives the {inputs} inputs that config.json implies: {fix_for(source.name)}"
     )
+
+
+def outer_scale(stored: StoredTensors, source: Source) -> OuterScale | None:
+    """ModelOpt always has one. MLX has one only for experts, and only in some conversions."""
+    if f"{source.module}.weight_scale" in stored:
+        found = OuterScale(f"{source.module}.weight_scale_2", divisor=1)
+    elif f"{source.module}.global_scale" in stored:
+        found = OuterScale(f"{source.module}.global_scale", divisor=LARGEST_NVFP4)
+    else:
+        return None
+    stack = source.shape[:-2]
+    if stored[found.name].shape != (*stack, 1):
+        stored.check_shape(found.name, stored[found.name].shape, stack)
+    return found
+
+
+def fp8_scales(stored: StoredTensors, source: Source, packing: Packing) -> Fp8Scales:
+    """Checks an FP8 matrix, which has a scale for each block, for each row, or for all of it."""
+    *stack, outputs, inputs = source.shape
+    _check_type(stored, source.name, "float8_e4m3fn", ("F8_E4M3",))
+    stored.check_shape(source.name, stored[source.name].shape, source.shape)
+    name = stored.first_part(source.module, SCALE_PARTS)
+    _check_type(stored, name, "float32", (*PLAIN_TYPES, "F8_E8M0"))
+    shape = stored[name].shape
+    if packing.group == FP8_BLOCK:
+        # The files do not show whether joined experts were packed before or after the join.
+        if source.module.endswith(".gate_up_proj") and outputs % (2 * FP8_BLOCK):
+            raise FormatError("FP8 quantisation with blocks that span two projections")
+        rows, groups = FP8_BLOCK, math.ceil(inputs / FP8_BLOCK)
+    else:
+        count = math.prod(shape[len(stack) :])
+        rows, groups = outputs if count == 1 else 1, 1
+        shape = (*shape[: len(stack)], count, 1)
+    grid = (*stack, math.ceil(outputs / rows), groups)
+    stored.check_shape(name, shape, grid)
+    return Fp8Scales(name, grid, rows)
+
+
+def _check_type(stored: StoredTensors, name: str, usual: str, allowed: tuple[str, ...]) -> None:
+    tensor = stored[name]
+    if tensor.dtype not in allowed:
+        raise StartupError(
+            f"{tensor.name} is {tensor.dtype}, but config.json implies {usual}: {fix_for(name)}"
+        )
 
 
 def _mlx_packings(byte_scales: bool) -> list[Packing]:

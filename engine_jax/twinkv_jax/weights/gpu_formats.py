@@ -23,10 +23,11 @@ from jax.typing import ArrayLike
 
 from twinkv_common.errors import StartupError
 from twinkv_common.model import formats
-from twinkv_common.model.formats import FP8_BLOCK, WHOLE_ROW, Format
+from twinkv_common.model.formats import WHOLE_ROW, Format
 from twinkv_common.model.quantization import Packing
 from twinkv_common.model.quantization_config import FormatError
-from twinkv_common.model.stored_tensors import SCALE_PARTS, Source, StoredTensors
+from twinkv_common.model.stored_tensors import Source, StoredTensors
+from twinkv_common.model.stored_weights import fp8_scales
 
 from .files import read_tensor
 from .packed import Fp8, Packed
@@ -102,35 +103,19 @@ def read_packed(
     stored = _Stored(files, source.module, tuple(stack), outputs, inputs, packing)
     stored_groups = np.arange(0, inputs, group) // stored.group  # for each group that is held
     if packing.format == formats.FP8:
-        return _read_fp8(stored, stored_groups, dtype)
+        return _read_fp8(files, source, packing, stored_groups, dtype)
     words, *per_group = _READERS[packing.format](stored)
     scales, biases = _scales_and_biases(*per_group, stored_groups)
     return Packed(cast(Array, words), scales, biases, bits=packing.bits, dtype=dtype)
 
 
-def _read_fp8(stored: _Stored, stored_groups: np.ndarray, dtype: str) -> Fp8:
-    values = stored.read("weight", "float8_e4m3fn")
-    stored.checked("weight", values, stored.outputs, stored.inputs)
-    part = stored.files.first_part(stored.module, SCALE_PARTS).rpartition(".")[2]
-    if stored.packing.group == FP8_BLOCK:
-        _refuse_a_shared_block(stored)
-        rows_per_scale = FP8_BLOCK
-        scales = stored.scales(part, -(-stored.outputs // FP8_BLOCK), stored.groups)
-    else:
-        scales = stored.read(part, *_SCALE_TYPES)
-        one_for_all = scales.size == np.prod(stored.stack)
-        rows_per_scale = stored.outputs if one_for_all else 1
-        scales = scales.reshape(*scales.shape[: len(stored.stack)], -1, 1)
-        stored.checked(part, scales, stored.outputs // rows_per_scale, 1)
-    scales = scales.astype(np.float32)[..., stored_groups]
-    by_row = scales.repeat(rows_per_scale, axis=-2)[..., : stored.outputs, :]
-    return Fp8(cast(Array, values), cast(Array, by_row), dtype=dtype)
-
-
-def _refuse_a_shared_block(stored: _Stored) -> None:
-    """The files do not show whether joined projections were packed before or after the join."""
-    if stored.module.endswith(".gate_up_proj") and stored.outputs % (2 * FP8_BLOCK):
-        raise FormatError("FP8 quantisation with blocks that span two projections")
+def _read_fp8(
+    files: StoredTensors, source: Source, packing: Packing, stored_groups: np.ndarray, dtype: str
+) -> Fp8:
+    found = fp8_scales(files, source, packing)
+    scales = read_tensor(files[found.name]).astype(np.float32).reshape(found.grid)
+    by_row = scales[..., stored_groups].repeat(found.rows, axis=-2)[..., : source.shape[-2], :]
+    return Fp8(cast(Array, read_tensor(files[source.name])), cast(Array, by_row), dtype=dtype)
 
 
 def _read_awq(stored: _Stored) -> _Integers:

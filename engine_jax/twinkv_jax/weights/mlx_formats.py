@@ -16,9 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from twinkv_common.model.formats import AFFINE, FP8, LARGEST_NVFP4, MXFP4, NVFP4
+from twinkv_common.model.formats import AFFINE, FP8, MXFP4, NVFP4
 from twinkv_common.model.quantization import Packing
 from twinkv_common.model.stored_tensors import Source, StoredTensors
+from twinkv_common.model.stored_weights import outer_scale
 
 from .files import read_tensor
 from .packed import Fp8, Packed
@@ -54,19 +55,20 @@ class MlxMatrix:
 
 def read_mlx(files: StoredTensors, source: Source, packing: Packing, dtype: str) -> MlxMatrix:
     words = read_tensor(files[source.name])
-    return MlxMatrix(packing, words, _factors(files, source.module, packing, dtype), dtype)
+    return MlxMatrix(packing, words, _factors(files, source, packing, dtype), dtype)
 
 
 def _factors(
-    files: StoredTensors, module: str, packing: Packing, dtype: str
+    files: StoredTensors, source: Source, packing: Packing, dtype: str
 ) -> tuple[np.ndarray, ...]:
+    module = source.module
     scales = read_tensor(files[f"{module}.scales"])
     if packing.format == AFFINE:
         biases = read_tensor(files[f"{module}.biases"])
         files.check_shape(f"{module}.biases", biases.shape, scales.shape)
         return scales.astype(dtype), biases.astype(dtype)
     if packing.format == NVFP4:
-        return (_nvfp4_scales(files, module, scales),)
+        return (_nvfp4_scales(files, source, scales),)
     powers = scales.view(jnp.float8_e8m0fnu).astype(np.float32)
     if packing.format == MXFP4:
         steps = powers / 2
@@ -74,13 +76,12 @@ def _factors(
     return (powers,)
 
 
-def _nvfp4_scales(files: StoredTensors, module: str, stored: np.ndarray) -> np.ndarray:
+def _nvfp4_scales(files: StoredTensors, source: Source, stored: np.ndarray) -> np.ndarray:
     scales: np.ndarray = stored.view(jnp.float8_e4m3fn).astype(np.float32)
-    name = f"{module}.global_scale"
-    if name in files:
-        by_expert = read_tensor(files[name])
-        files.check_shape(name, by_expert.shape, scales.shape[:-2])
-        scales *= by_expert[..., None, None].astype(np.float32) / LARGEST_NVFP4
+    outer = outer_scale(files, source)
+    if outer:
+        factors = read_tensor(files[outer.name]).astype(np.float32)
+        scales *= factors.reshape(*source.shape[:-2], 1, 1) / outer.divisor
     return scales
 
 

@@ -4,16 +4,20 @@ from typing import Any
 
 import mlx.core as mx
 
-from twinkv_common.model.formats import AFFINE, NVFP4
+from twinkv_common.errors import StartupError
+from twinkv_common.model.formats import AFFINE, FP8_ROWS, NVFP4
 from twinkv_common.model.quantization import Packing
 from twinkv_common.model.spec import ModelSpec
 from twinkv_common.model.stored_tensors import Source, StoredTensors
-from twinkv_common.model.stored_weights import stored_packing
+from twinkv_common.model.stored_weights import fp8_scales, outer_scale, stored_packing
 from twinkv_common.model.tensors import Weight
 
-Parts = dict[str, mx.array]  # of one weight, under the names that its module gives them
+# Of one weight, under the names that its module gives them. Until they are sharded, all have the
+# matrix's axes, so an `output_scale`, which multiplies the product, is repeated for each group.
+Parts = dict[str, mx.array]
 
 _REINTERPRETED = {"U32": mx.uint32, "U8": mx.uint8}
+_E8M0_ONE = 127
 
 
 class WeightFiles:
@@ -36,10 +40,8 @@ class WeightFiles:
         if source.outputs is None:
             return parts, packing
         self._last_fused[source.name] = parts, packing
-        unfused = dict(parts)
-        for key in parts.keys() - {"global_scale"}:
-            unfused[key] = mx.take(parts[key], mx.array(source.outputs), source.axis)
-        return unfused, packing
+        outputs = mx.array(source.outputs)
+        return {key: mx.take(part, outputs, source.axis) for key, part in parts.items()}, packing
 
     def _read(self, source: Source, weight: Weight) -> tuple[Parts, Packing | None]:
         if weight.role == "convolution":
@@ -51,8 +53,10 @@ class WeightFiles:
             return {"weight": tensor}, None
         if weight.role == "matrix":
             packing = stored_packing(self._spec, self._stored, source)
-            if packing:
+            if packing and packing.format.mlx_mode:
                 return self._read_mlx_format(source, packing), packing
+            if packing:
+                return self._read_fp8(source, packing), packing.in_mlx
         return {"weight": self._take_checked(source.name, source.shape)}, None
 
     def _read_mlx_format(self, source: Source, packing: Packing) -> Parts:
@@ -61,9 +65,36 @@ class WeightFiles:
         parts = {"weight": self._take_tensor(source.name), "scales": scales}
         if packing.format == AFFINE:
             parts["biases"] = self._take_checked(f"{module}.biases", scales.shape)
-        if packing.format == NVFP4 and f"{module}.global_scale" in self._stored:
-            parts["global_scale"] = self._take_checked(f"{module}.global_scale", source.shape[:-2])
+        outer = outer_scale(self._stored, source) if packing.format == NVFP4 else None
+        if outer:
+            factors = self._take_tensor(outer.name).astype(mx.float32) / outer.divisor
+            by_matrix = factors.reshape(*source.shape[:-2], 1, 1)
+            parts["output_scale"] = mx.broadcast_to(by_matrix, scales.shape)
         return parts
+
+    def _read_fp8(self, source: Source, packing: Packing) -> Parts:
+        """As mxfp8, whose values are the same bytes."""
+        found = fp8_scales(self._stored, source, packing)
+        *_, outputs, inputs = source.shape
+        group = packing.in_mlx.group
+        if inputs % group:
+            raise StartupError(
+                f"MLX cannot hold {source.name} in FP8 with rows of {inputs} weights:"
+                " use --backend jax, or the bfloat16 original"
+            )
+        parts = {"weight": self._take_tensor(source.name).view(mx.uint32)}
+        stored = self._take_tensor(found.name).reshape(found.grid)
+        if packing.format != FP8_ROWS:
+            stored = _exponents(stored, self._stored[found.name].name)
+        by_row = mx.repeat(stored, found.rows, axis=-2)[..., :outputs, :]
+        if packing.format != FP8_ROWS:
+            by_group = mx.repeat(by_row, packing.group // group, axis=-1)
+            return parts | {"scales": by_group[..., : inputs // group]}
+        ones = mx.full((*source.shape[:-1], inputs // group), _E8M0_ONE, mx.uint8)
+        return parts | {
+            "scales": ones,
+            "output_scale": mx.broadcast_to(_floats(by_row), ones.shape),
+        }
 
     def _take_checked(self, name: str, shape: tuple[int, ...]) -> mx.array:
         tensor = self._take_tensor(name)
@@ -78,3 +109,20 @@ class WeightFiles:
             tensor = tensor.view(_REINTERPRETED[stored.dtype])
         tensor = tensor.reshape(stored.shape)
         return tensor.swapaxes(-1, -2) if stored.transposed else tensor
+
+
+def _floats(scales: mx.array) -> mx.array:
+    """MLX reads an E8M0 as its byte, which is a float32's exponent."""
+    if scales.dtype == mx.uint8:
+        return (scales.astype(mx.uint32) << 23).view(mx.float32)
+    return scales.astype(mx.float32)
+
+
+def _exponents(scales: mx.array, name: str) -> mx.array:
+    floats = _floats(scales)
+    exponents = (floats.view(mx.uint32) >> 23).astype(mx.uint8)
+    if not mx.array_equal(_floats(exponents), floats):
+        raise StartupError(
+            f"{name} is not in powers of two, as config.json's scale_fmt says: use --backend jax"
+        )
+    return exponents

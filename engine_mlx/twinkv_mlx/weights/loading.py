@@ -9,6 +9,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from twinkv_common.errors import StartupError
 from twinkv_common.model.sharding import Sharding
 from twinkv_common.model.stored_tensors import StoredTensors
 from twinkv_common.model.stored_weights import is_mlx_conversion
@@ -31,9 +32,16 @@ def load_weights(files: list[Path], sharding: Sharding, rank: int, dtype: mx.Dty
     # The members of a fused weight follow one another.
     for name in sorted(sources, key=lambda n: (-math.prod(sources[n].shape), sources[n].name)):
         weight = spec.weights[name]
+        shape = sharding.local.weights[name].shape
         parts, packing = reader.take(sources[name], weight)
-        for key in parts.keys() - {"global_scale"}:  # every rank has all of that, in float32
-            parts[key] = _cast(sharding.part(name, parts[key], rank, mx.concatenate), weight, dtype)
+        if packing and not packing.fits(shape[-1]):
+            raise StartupError(
+                f"--tensor-parallel {sharding.tp_size} would cut MLX's groups of {name}:"
+                " choose a lower degree"
+            )
+        for key, whole in parts.items():
+            part = sharding.part(name, whole, rank, mx.concatenate)
+            parts[key] = part[..., 0] if key == "output_scale" else _cast(part, weight, dtype)
         if weight.needs_unit_offset(converted):
             parts["weight"] = parts["weight"] + 1
         if name in to_pack and not packing:
@@ -45,7 +53,8 @@ def load_weights(files: list[Path], sharding: Sharding, rank: int, dtype: mx.Dty
             parts = {key: part * 1 for key, part in parts.items()}
         parts = {key: mx.contiguous(part) for key, part in parts.items()}
         mx.eval(parts)
-        loaded[name] = LoadedWeight(sharding.local.weights[name].shape, parts, packing)
+        output_scale = parts.pop("output_scale", None)
+        loaded[name] = LoadedWeight(shape, parts, packing, output_scale)
     clear_pool(may_wait=True)
     return Weights(loaded, dtype)
 

@@ -9,7 +9,7 @@ from mlx.nn.layers.linear import Linear
 from mlx.nn.layers.normalization import RMSNorm
 from mlx_lm.models.switch_layers import SwitchLinear
 
-from twinkv_common.model.formats import LARGEST_NVFP4
+from twinkv_common.errors import StartupError
 from twinkv_common.model.layers import Norm
 from twinkv_common.model.quantization import Packing
 
@@ -22,6 +22,7 @@ class LoadedWeight(NamedTuple):
     shape: tuple[int, ...]  # as this rank declares it, before any packing
     tensors: Mapping[str, mx.array]  # "weight", and for a packed one its scales and so on
     packing: Packing | None
+    output_scale: mx.array | None = None  # in float32, on each output of the product
 
 
 class TypedEmbedding:
@@ -70,11 +71,16 @@ class Weights:
         return self.norm(norm)
 
     def linear(self, name: str) -> Transform:
-        outputs, inputs = self._weight_of(name).shape
+        weight = self._weight_of(name)
+        outputs, inputs = weight.shape
         module: Transform = self._fill(name, Linear(inputs, outputs, bias=self._has_bias(name)))
+        if weight.output_scale is not None:
+            return _ScaledProduct(module, weight.output_scale)
         return module
 
     def embedding(self, name: str) -> TypedEmbedding:
+        if self._weight_of(name).output_scale is not None:
+            raise StartupError(f"MLX cannot hold {name} in this format: use --backend jax")
         vocab, width = self._weight_of(name).shape
         return TypedEmbedding(self._fill(name, Embedding(vocab, width)), self._dtype)
 
@@ -83,8 +89,8 @@ class Weights:
         weight = self._weight_of(name)
         experts, outputs, inputs = weight.shape
         module = self._fill(name, SwitchLinear(inputs, outputs, experts, bias=self._has_bias(name)))
-        if "global_scale" in weight.tensors:
-            return _with_global_scale(module, weight.tensors["global_scale"])
+        if weight.output_scale is not None:
+            return _ScaledProduct(module, weight.output_scale)
         if not weight.packing and not dispatch.metal_chip():
             return _in_float32(module)
         return module
@@ -101,7 +107,7 @@ class Weights:
         packing = weight.packing
         if packing:
             module = module.to_quantized(packing.group, packing.bits, packing.format.mlx_mode)
-        tensors = {key: part for key, part in weight.tensors.items() if key != "global_scale"}
+        tensors = dict(weight.tensors)
         if self._has_bias(name):
             tensors["bias"] = self.tensor(f"{name}.bias")
         return module.load_weights(list(tensors.items()))
@@ -117,14 +123,22 @@ def _in_float32(module: Any) -> Any:
     return product
 
 
-def _with_global_scale(module: Any, by_expert: mx.array) -> Any:
-    """MLX applies an nvfp4 expert's own scale only on a GPU."""
-    if mx.default_device().type == mx.gpu:
-        module.global_scale = by_expert
-        return module
+class _ScaledProduct:
+    """A `QuantizedLinear` or a `QuantizedSwitchLinear`, with a scale that its format lacks."""
 
-    def scaled(x: mx.array, experts: mx.array, sorted_indices: bool = False) -> mx.array:
-        product: mx.array = module(x, experts, sorted_indices)
-        return (product * (by_expert[experts] / LARGEST_NVFP4)[..., None, None]).astype(x.dtype)
+    def __init__(self, module: Any, scale: mx.array) -> None:
+        self._bias: mx.array | None = module.pop("bias", None)  # it is added after the scale
+        self._module = module
+        self._scale = scale
 
-    return scaled
+    def __call__(self, x: mx.array, experts: mx.array | None = None, **options: bool) -> mx.array:
+        def chosen(vectors: mx.array) -> mx.array:
+            return vectors if experts is None else vectors[experts][..., None, :]
+
+        # A product that is not yet scaled may overflow float16.
+        wide = x.astype(mx.float32) if x.dtype == mx.float16 else x
+        product = self._module(wide) if experts is None else self._module(wide, experts, **options)
+        output: mx.array = product * chosen(self._scale)
+        if self._bias is not None:
+            output = output + chosen(self._bias)
+        return output.astype(x.dtype)

@@ -21,12 +21,11 @@ def spec_with(settings):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
         ({"quant_algo": "MIXED_PRECISION", "config_groups": {"a": {"weights": NVFP4}}}, "NVFP4"),
         (compressed_tensors("nvfp4-pack-quantized", **NVFP4), "NVFP4"),
         (compressed_tensors("mxfp4-pack-quantized", **NVFP4 | {"group_size": 32}), "MXFP4"),
         (compressed_tensors("mxfp8-quantized", type="float", num_bits=8, group_size=32), "MXFP8"),
-        ({"quant_method": "mxfp4"}, "MXFP4"),
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "BITSANDBYTES"),
         ({"quant_method": "auto-round", "bits": 4}, "AUTO-ROUND"),
         (FP8 | {"weight_block_size": [32, 32]}, "blocks of [32, 32]"),

@@ -166,6 +166,7 @@ def test_doctor_says_whether_a_model_fits(flags, code, said, capsys, monkeypatch
     out = capsys.readouterr().out
     assert stop.value.code == code and out.count(said) == 2 and "\nmlx " in out
     of_mlx = "formats: MLX affine, MLX mxfp4, MLX nvfp4, MLX mxfp8"
+    of_mlx += ", FP8 with power-of-two scales, FP8 scaled by row or matrix"
     assert f"{of_mlx}, FP8, AWQ, " in out and f"{of_mlx}\n" in out
 
 

@@ -127,11 +127,11 @@ def test_gemma_in_a_format_for_gpus_takes_the_generic_path_only_on_mlx(tmp_path)
     assert find_model(settings, MLX).spec.generic
 
 
-def test_nvfp4_is_refused_by_name_when_only_modelopts_own_file_states_it(tmp_path):
+def test_a_format_is_refused_by_name_when_only_modelopts_own_file_states_it(tmp_path):
     save_model(tmp_path, MODELS["dense"], checkpoint(MODELS["dense"], "fp8-tensor").stored)
-    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
     files = find_model(Settings(model=str(tmp_path)), JAX)
-    with pytest.raises(StartupError, match="NVFP4 quantisation by ModelOpt is not supported"):
+    with pytest.raises(StartupError, match="FP8 quantisation by ModelOpt is not supported"):
         files.as_stored(files.weights())
 
 
