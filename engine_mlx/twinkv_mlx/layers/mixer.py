@@ -51,6 +51,8 @@ class Segment:
     group: RowGroup
     updates: list[Callable[[int], Tensors]] = field(default_factory=list)
     window_masks: dict[int, mx.array] = field(default_factory=dict)  # shared by the layers
+    # Each windowed layer's keys and values up to the row's end, for the layers that reuse them.
+    windows: dict[int, tuple[mx.array, mx.array]] = field(default_factory=dict)
 
     @property
     def count(self) -> int:
