@@ -1,12 +1,13 @@
 """Loaded weights as mlx.nn's and mlx-lm's modules, each packed or plain as its weight is."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 from mlx.nn.layers.embedding import Embedding
 from mlx.nn.layers.linear import Linear
 from mlx.nn.layers.normalization import RMSNorm
+from mlx_lm.models.mla import MultiLinear
 from mlx_lm.models.switch_layers import SwitchLinear
 
 from twinkv_common.errors import StartupError
@@ -73,10 +74,28 @@ class Weights:
     def linear(self, name: str) -> Transform:
         weight = self._weight_of(name)
         outputs, inputs = weight.shape
-        module: Transform = self._fill(name, Linear(inputs, outputs, bias=self._has_bias(name)))
+        module = self._fill(name, Linear(inputs, outputs, bias=self._has_bias(name)))
         if weight.output_scale is not None:
-            return _ScaledProduct(module, weight.output_scale)
-        return module
+            return _ScaledProduct(module, weight.output_scale, bias=module.pop("bias", None))
+        return cast(Transform, module)
+
+    def grouped_linear(self, name: str, groups: int) -> Transform:
+        """Each of `groups` equal parts of the input goes through its own part of the rows."""
+        weight = self._weight_of(name)
+        outputs, inputs = weight.shape
+        module: Any = MultiLinear(inputs, outputs // groups, groups)
+        if weight.packing:
+            module = _quantized(module, weight.packing)
+        tensors = {key: mx.unflatten(part, 0, (groups, -1)) for key, part in weight.tensors.items()}
+        module.load_weights(list(tensors.items()))
+
+        def product(x: mx.array) -> mx.array:
+            by_group: mx.array = module(x.reshape(-1, groups, inputs).swapaxes(0, 1))
+            return by_group.swapaxes(0, 1).reshape(*x.shape[:-1], outputs)
+
+        if weight.output_scale is not None:
+            return _ScaledProduct(product, weight.output_scale)
+        return product
 
     def embedding(self, name: str) -> TypedEmbedding:
         if self._weight_of(name).output_scale is not None:
@@ -90,7 +109,7 @@ class Weights:
         experts, outputs, inputs = weight.shape
         module = self._fill(name, SwitchLinear(inputs, outputs, experts, bias=self._has_bias(name)))
         if weight.output_scale is not None:
-            return _ScaledProduct(module, weight.output_scale)
+            return _ScaledProduct(module, weight.output_scale, bias=module.pop("bias", None))
         if not weight.packing and not dispatch.metal_chip():
             return _in_float32(module)
         return module
@@ -104,13 +123,16 @@ class Weights:
     def _fill(self, name: str, module: Any) -> Any:
         """MLX is lazy, so the random weights that a module starts with are never computed."""
         weight = self._weight_of(name)
-        packing = weight.packing
-        if packing:
-            module = module.to_quantized(packing.group, packing.bits, packing.format.mlx_mode)
+        if weight.packing:
+            module = _quantized(module, weight.packing)
         tensors = dict(weight.tensors)
         if self._has_bias(name):
             tensors["bias"] = self.tensor(f"{name}.bias")
         return module.load_weights(list(tensors.items()))
+
+
+def _quantized(module: Any, packing: Packing) -> Any:
+    return module.to_quantized(packing.group, packing.bits, packing.format.mlx_mode)
 
 
 def _in_float32(module: Any) -> Any:
@@ -124,10 +146,10 @@ def _in_float32(module: Any) -> Any:
 
 
 class _ScaledProduct:
-    """A `QuantizedLinear` or a `QuantizedSwitchLinear`, with a scale that its format lacks."""
+    """A packed linear layer, or a stack of them, with a scale that MLX's format lacks."""
 
-    def __init__(self, module: Any, scale: mx.array) -> None:
-        self._bias: mx.array | None = module.pop("bias", None)  # it is added after the scale
+    def __init__(self, module: Any, scale: mx.array, bias: mx.array | None = None) -> None:
+        self._bias = bias  # which follows the scale, and so is not the module's
         self._module = module
         self._scale = scale
 
