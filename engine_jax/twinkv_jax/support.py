@@ -12,6 +12,7 @@ SUPPORT = Support(
             Kind.COMPRESSED_ATTENTION,
             Kind.MLP,
             Kind.EXPERTS,
+            Kind.MLP_AND_EXPERTS,
             Kind.HYPER_CONNECTIONS,
             Kind.PER_LAYER_INPUTS,
             Kind.MTP_HEAD,

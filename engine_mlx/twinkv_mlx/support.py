@@ -11,6 +11,7 @@ SUPPORT = Support(
             Kind.GATED_DELTA,
             Kind.MLP,
             Kind.EXPERTS,
+            Kind.MLP_AND_EXPERTS,
             Kind.HYPER_CONNECTIONS,
             Kind.PER_LAYER_INPUTS,
             Kind.MTP_HEAD,

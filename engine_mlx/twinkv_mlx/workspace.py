@@ -96,7 +96,11 @@ def _gated_delta(spec: declared.GatedDelta, limits: Limits, tokens: int) -> _Sta
     return _Stage(4 * convolved + 3 * output + 2 * matrices, max(convolved, output, matrices))
 
 
-def _feed_forward(spec: declared.Mlp | declared.Experts, bytes_per_channel: int) -> _Stage:
+def _feed_forward(spec: declared.FeedForward, bytes_per_channel: int) -> _Stage:
+    if isinstance(spec, declared.MlpAndExperts):
+        mlp = _feed_forward(spec.mlp, bytes_per_channel)
+        experts = _feed_forward(spec.experts, bytes_per_channel)
+        return _Stage(mlp.live + experts.live, max(mlp.largest, experts.largest))
     if isinstance(spec, declared.Mlp):
         units = spec.units * bytes_per_channel
         return _Stage(3 * units, units)

@@ -15,6 +15,7 @@ class Kind(StrEnum):
     COMPRESSED_ATTENTION = "compressed attention"
     MLP = "an MLP"
     EXPERTS = "a mixture of experts"
+    MLP_AND_EXPERTS = "an MLP beside a mixture of experts"
     HYPER_CONNECTIONS = "hyper-connections"
     PER_LAYER_INPUTS = "per-layer inputs"
     MTP_HEAD = "an MTP head"

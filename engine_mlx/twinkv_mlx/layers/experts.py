@@ -6,7 +6,8 @@ from mlx_lm.models.switch_layers import SwitchGLU
 from twinkv_common.model import layers as declared
 
 from ..weights.modules import Weights
-from .mlp import GATED_ACTIVATIONS, Mlp
+from .mlp import Mlp, activation_function
+from .router import Choice, Router
 
 
 class Experts:
@@ -14,27 +15,30 @@ class Experts:
 
     def __init__(self, spec: declared.Experts, weights: Weights) -> None:
         self._spec = spec
-        own = weights.under(spec.name)
-        self._router = own.linear("gate")
-        activation = GATED_ACTIVATIONS[spec.activation]
+        self.router = Router(spec, weights)
+        activation = activation_function(spec.activation)
         self._experts = SwitchGLU(
             spec.width, spec.units, spec.count, activation=lambda up, gate: activation(gate, up)
         )
-        self._experts.gate_proj = own.switch_linear("switch_mlp.gate_proj")
-        self._experts.up_proj = own.switch_linear("switch_mlp.up_proj")
-        self._experts.down_proj = own.switch_linear("switch_mlp.down_proj")
+        own = weights.under(spec.name)
+        self._experts.gate_proj = own.switch_linear("gate_proj")
+        self._experts.up_proj = own.switch_linear("up_proj")
+        self._experts.down_proj = own.switch_linear("down_proj")
         if spec.shared:
             self._shared = Mlp(spec.shared, weights)
-            self._shared_gate = own.linear("shared_expert_gate")
+        if spec.shared_gate:
+            self._shared_gate = weights.linear(spec.shared_gate)
 
-    def __call__(self, x: mx.array) -> mx.array:
-        active = self._spec.active
-        probs = mx.softmax(self._router(x), axis=-1, precise=True)
-        chosen = mx.argpartition(probs, kth=-active, axis=-1)[..., -active:]
-        scores = mx.take_along_axis(probs, chosen, axis=-1)
-        if self._spec.renormalised:
-            scores = scores / scores.sum(axis=-1, keepdims=True)
-        output: mx.array = (self._experts(x, chosen) * scores[..., None]).sum(axis=-2)
-        if self._spec.shared:
-            output = output + mx.sigmoid(self._shared_gate(x)) * self._shared(x)
-        return output
+    def __call__(self, x: mx.array, tokens: mx.array) -> mx.array:
+        output = self.routed(x, self.router(x, tokens))
+        if not self._spec.shared:
+            return output
+        shared = self._shared(x)
+        if self._spec.shared_gate:
+            shared = mx.sigmoid(self._shared_gate(x)) * shared
+        return output + shared
+
+    def routed(self, x: mx.array, choice: Choice) -> mx.array:
+        """The weighted sum of the chosen experts' outputs."""
+        by_expert: mx.array = self._experts(x, choice.experts)
+        return (by_expert * choice.weights[..., None]).sum(axis=-2)

@@ -1,6 +1,7 @@
 """The gated MLP, and its activations."""
 
 from collections.abc import Callable
+from functools import cache
 
 import mlx.core as mx
 from mlx.nn.layers.activations import gelu_approx
@@ -10,6 +11,8 @@ from twinkv_common.model import layers as declared
 
 from ..weights.modules import Weights
 
+ActivationFunction = Callable[[mx.array, mx.array], mx.array]  # of the gate and the up projection
+
 
 def _geglu(gate: mx.array, up: mx.array) -> mx.array:
     activated: mx.array = gelu_approx(gate)
@@ -17,17 +20,30 @@ def _geglu(gate: mx.array, up: mx.array) -> mx.array:
 
 
 # Each computes `activation(gate) * up`, compiled into one kernel.
-GATED_ACTIVATIONS: dict[declared.Activation, Callable[[mx.array, mx.array], mx.array]] = {
+GATED_ACTIVATIONS: dict[declared.Activation, ActivationFunction] = {
     "silu": swiglu,
     "gelu_tanh": mx.compile(_geglu, shapeless=True),
 }
+
+
+@cache
+def activation_function(spec: declared.Activation | declared.ClampedSwiglu) -> ActivationFunction:
+    if not isinstance(spec, declared.ClampedSwiglu):
+        return GATED_ACTIVATIONS[spec]
+
+    def clamped_swiglu(gate: mx.array, up: mx.array) -> mx.array:
+        gate = mx.minimum(gate, spec.limit)
+        up = mx.clip(up, -spec.limit, spec.limit)
+        return gate * mx.sigmoid(spec.alpha * gate) * (up + spec.up_offset)
+
+    return mx.compile(clamped_swiglu, shapeless=True)
 
 
 class Mlp:
     """Returns this rank's share of the output, before the all-reduce."""
 
     def __init__(self, spec: declared.Mlp, weights: Weights) -> None:
-        self._activation = GATED_ACTIVATIONS[spec.activation]
+        self._activation = activation_function(spec.activation)
         own = weights.under(spec.name)
         self._gate_proj = own.linear("gate_proj")
         self._up_proj = own.linear("up_proj")

@@ -79,7 +79,7 @@ def test_a_packed_product(packing, tokens, outputs, inputs):
 @pytest.mark.parametrize(("packing", "tokens"), [(FOUR_BITS, 3), slow(BLOCK_FP8, 40)])
 def test_a_packed_mlp(packing, tokens):
     x, matrices = random_tokens(tokens, 768), random_mlp(768, 128, packing)
-    gate, up, down = map(dense, matrices)
+    gate, up, down = map(dense, matrices[:3])
     expected = rounded(hidden_units(rounded(x), gate, up)) @ down.T
     assert_rounds_to(HOPPER.mlp(x, matrices, ACTIVATIONS["silu"]), expected)
 
@@ -129,7 +129,7 @@ def test_experts_read_only_those_that_are_chosen(kernels, packing, case):
     x = random_tokens(len(chosen), 128)
     stacks = random_mlp(128, 128, packing, stack=(6,))
     assert grouped_matmul.serves(stacks)
-    gate, up, down = map(dense, stacks)
+    gate, up, down = map(dense, stacks[:3])
     expected = [
         [rounded(hidden_units(token, gate[each], up[each])) @ down[each].T for each in experts]
         for token, experts in zip(rounded(x), chosen, strict=True)

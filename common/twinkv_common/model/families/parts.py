@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...errors import ArchitectureError
-from ..layers import Attention, Experts, FeedForward, Layer, Mixer, Mlp, Norm
+from ..layers import Attention, Experts, FeedForward, Layer, Mixer, Mlp, Norm, Router
 from ..rope import Rope
 from ..spec import ModelSpec
 from ..tensors import UnitOffset
@@ -93,7 +93,7 @@ def experts(config: Config, renormalised_by_default: bool) -> Experts:
         active=size(config, "num_experts_per_tok"),
         units=size(config, "moe_intermediate_size"),
         width=size(config, "hidden_size"),
-        renormalised=bool(config.get("norm_topk_prob", renormalised_by_default)),
+        router=Router(renormalised=bool(config.get("norm_topk_prob", renormalised_by_default))),
     )
 
 

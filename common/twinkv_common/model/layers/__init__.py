@@ -10,14 +10,17 @@ from .experts import Experts
 from .gated_delta import GatedDelta
 from .hyper_connections import HyperConnection, HyperHead
 from .layer import FeedForward, Layer, Mixer
-from .mlp import Activation, Mlp
+from .mlp import Activation, ClampedSwiglu, Mlp
+from .mlp_and_experts import MlpAndExperts
 from .mtp import MtpHead
 from .norm import Norm
 from .per_layer_inputs import InputGate, LayerEmbeddings
+from .router import Router, Scoring
 
 __all__ = [
     "Activation",
     "Attention",
+    "ClampedSwiglu",
     "CompressedAttention",
     "Compressor",
     "Experts",
@@ -31,7 +34,10 @@ __all__ = [
     "LayerEmbeddings",
     "Mixer",
     "Mlp",
+    "MlpAndExperts",
     "MtpHead",
     "Norm",
     "QueryScale",
+    "Router",
+    "Scoring",
 ]

@@ -10,11 +10,12 @@ from .experts import Experts
 from .gated_delta import GatedDelta
 from .hyper_connections import HyperConnection
 from .mlp import Mlp
+from .mlp_and_experts import MlpAndExperts
 from .norm import Norm, norm_weights
 from .per_layer_inputs import InputGate
 
 Mixer = Attention | CompressedAttention | GatedDelta
-FeedForward = Mlp | Experts
+FeedForward = Mlp | Experts | MlpAndExperts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,14 @@ class Layer:
     def kinds(self) -> set[Kind]:
         parts = (self.mixer, self.feed_forward, self.mixer_connection, self.feed_forward_connection)
         return {part.kind for part in parts if part}
+
+    @property
+    def experts(self) -> Experts | None:
+        if isinstance(self.feed_forward, MlpAndExperts):
+            return self.feed_forward.experts
+        if isinstance(self.feed_forward, Experts):
+            return self.feed_forward
+        return None
 
     @property
     def weights(self) -> dict[str, Weight]:

@@ -10,13 +10,25 @@ Activation = Literal["silu", "gelu_tanh"]
 
 
 @dataclass(frozen=True, kw_only=True)
+class ClampedSwiglu:
+    """Takes the place of `silu(gate) * up`, with `gate * sigmoid(alpha * gate) * (up + up_offset)`.
+
+    First `gate` is clamped from above at `limit`, and `up` on both sides.
+    """
+
+    limit: float
+    alpha: float = 1.0
+    up_offset: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Mlp:
     """`down_proj(activation(gate_proj(x)) * up_proj(x))`."""
 
     name: str = "mlp"
     width: int
     units: int
-    activation: Activation = "silu"
+    activation: Activation | ClampedSwiglu = "silu"
     bias: bool = False
 
     @property

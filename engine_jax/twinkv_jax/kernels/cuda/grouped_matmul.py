@@ -13,12 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from twinkv_common.model.layers import Experts
 from twinkv_common.model.sizing import round_up
 from twinkv_common.model.spec import ModelSpec
 
 from ...weights.packed import Matrix, row_count
-from ..mlp import ACTIVATIONS, ActivationFunction, MlpMatrices
+from ..mlp import ActivationFunction, MlpMatrices, activation_function
 from ..xla import experts as xla_experts
 from ..xla import matmul as xla_matmul
 from . import product
@@ -39,6 +38,8 @@ class _Routing(NamedTuple):
 
 
 def serves(stacks: MlpMatrices) -> bool:
+    if stacks.biases:
+        return False
     return product.can_multiply([stacks.gate, stacks.up]) and product.can_multiply([stacks.down])
 
 
@@ -137,12 +138,12 @@ def _sums_before(values: Array) -> Array:
 
 def trial(spec: ModelSpec, dtype: str, *, interpret: bool) -> list[Comparison]:
     """A few of the model's experts, with both routings and in each size of tile."""
-    experts = spec.layers[-1].feed_forward
-    if dtype != "bfloat16" or not isinstance(experts, Experts):
+    experts = spec.layers[-1].experts
+    if dtype != "bfloat16" or not experts:
         return []
     if experts.width % PANEL or experts.units % PANEL:
         return []
-    activation = ACTIVATIONS[experts.activation]
+    activation = activation_function(experts.activation)
     matmul = partial(xla_matmul.matmul, weight_first=True)
     reference = jax.jit(
         partial(xla_experts.run_experts, activation=activation, matmul=matmul, tiles_at_once=None)

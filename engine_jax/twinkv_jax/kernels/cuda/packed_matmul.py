@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from twinkv_common.model.layers import MlpAndExperts
 from twinkv_common.model.spec import ModelSpec
 
 from ...weights.packed import Fp8, Matrix, Packed
-from ..mlp import ACTIVATIONS, ActivationFunction, MlpMatrices
+from ..mlp import ActivationFunction, MlpMatrices, activation_function
 from ..xla import matmul as xla_matmul
 from . import product
 from .mosaic import Comparison
@@ -64,13 +65,17 @@ def trial(spec: ModelSpec, dtype: str, *, interpret: bool) -> list[Comparison]:
     width, units = min(spec.width, _TRIAL_INPUTS), min(spec.width, _TRIAL_INPUTS // 2)
     if dtype != "bfloat16" or width % PANEL:
         return []
-    activation = ACTIVATIONS[spec.layers[0].feed_forward.activation]
+    part = spec.layers[0].feed_forward
+    if isinstance(part, MlpAndExperts):
+        part = part.mlp
+    activation = activation_function(part.activation)
     reference = jax.jit(partial(xla_matmul.matmul, weight_first=True))
     comparisons = []
     for packing in dict.fromkeys(spec.packings.values()):
         if not packing.fits(width):
             continue
-        gate, up, down = matrices = random_mlp(width, units, packing)
+        matrices = random_mlp(width, units, packing)
+        gate, up, down = matrices.gate, matrices.up, matrices.down
         if not serves(gate, up):
             continue
         for count in token_counts(width, interpret):

@@ -36,6 +36,9 @@ def run_experts(
         inputs = x[tile.tokens]
         gate = matmul(inputs, select(stacks.gate, tile.experts))
         up = matmul(inputs, select(stacks.up, tile.experts))
+        if stacks.biases:
+            gate_bias, up_bias = stacks.biases
+            gate, up = gate + gate_bias[tile.experts], up + up_bias[tile.experts]
         return matmul(activation(gate, up), select(stacks.down, tile.experts))
 
     by_tile: Array = lax.map(run_tile, tiles, batch_size=tiles_at_once)

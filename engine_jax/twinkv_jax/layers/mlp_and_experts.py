@@ -1,0 +1,30 @@
+"""An MLP and a mixture of experts side by side."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from twinkv_common.model.layers import MlpAndExperts
+from twinkv_common.model.layers.mlp_and_experts import EXPERT_SCALES, INPUT_SCALE
+
+from ..kernels import Kernels
+from ..weights.packed import Tensors
+from . import experts, mlp, router
+from .norm import apply_norm, rms_norm
+
+
+def forward(
+    spec: MlpAndExperts, kernels: Kernels, weights: Tensors, x: Array, tokens: Array
+) -> Array:
+    """The output, added up over the ranks."""
+    dense = mlp.forward(spec.mlp, kernels, weights, apply_norm(spec.mlp_norm, weights, x))
+
+    scaled = rms_norm(x, weights[INPUT_SCALE], spec.experts_norm.eps) * spec.experts.width**-0.5
+    choice = router.choose(spec.experts, kernels, weights, scaled, tokens)
+    choice = choice._replace(weights=choice.weights * weights[EXPERT_SCALES][choice.experts])
+    normed = apply_norm(spec.experts_norm, weights, x)
+    routed = experts.routed(spec.experts, kernels, weights, normed, choice)
+
+    if kernels.sharded:  # one exchange serves both branches
+        dense, routed = kernels.all_reduce(jnp.stack([dense, routed]))
+    dense = apply_norm(spec.mlp_output_norm, weights, dense)
+    return dense + apply_norm(spec.experts_output_norm, weights, routed)
