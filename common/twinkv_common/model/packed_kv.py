@@ -16,7 +16,12 @@ def with_packed_kv(spec: ModelSpec) -> ModelSpec:
     head = spec.mtp_head
     if head:
         head = replace(head, layer=_packed(head.layer))
-    return replace(spec, layers=tuple(map(_packed, spec.layers)), mtp_head=head)
+    packed = replace(spec, layers=tuple(map(_packed, spec.layers)), mtp_head=head)
+    if any(state.per_token for state in spec.states.values()) and not has_packed_kv(packed):
+        raise StartupError(
+            "--kv-bits 8 packs only full attention's KV, and this model has none: drop it"
+        )
+    return packed
 
 
 def has_packed_kv(spec: ModelSpec) -> bool:
