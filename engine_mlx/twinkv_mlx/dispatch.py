@@ -9,10 +9,12 @@ from functools import cache
 import mlx.core as mx
 
 from twinkv_common.model.apple_chips import AppleChip
+from twinkv_common.model.draft_widths import METAL_DECODE_TOKENS, widest_fused_check
 
-_MOST_VECTOR_QUERIES = 8  # With more, a call goes to the full kernel.
-_MOST_VECTOR_ROWS = 32  # queries times the GQA factor
+# A call with few queries goes to the vector kernel, and any other to the full kernel. Both take
+# sinks. Neither takes heads of 512.
 _VECTOR_HEAD_DIMS = (64, 96, 128, 192, 256)
+_FORCED_VECTOR_HEAD_DIMS = (192,)
 _FULL_HEAD_DIMS = (64, 72, 80, 96, 128)
 _FORCED_HEAD_DIMS = (192, 256)
 _MATRIX_UNIT_GENERATION = 5
@@ -28,15 +30,14 @@ def metal_chip() -> AppleChip | None:
     return AppleChip.named(str(mx.device_info()["device_name"]))
 
 
-def most_vector_queries(gqa_factor: int) -> int:
-    """The most tokens of one row, such as a draft and the token before it, that decode fused."""
-    return min(_MOST_VECTOR_QUERIES, _MOST_VECTOR_ROWS // gqa_factor)
+def has_vector_kernel(head_dim: int) -> bool:
+    return head_dim in _VECTOR_HEAD_DIMS
 
 
 def has_fused_attention(queries: int, head_dim: int, gqa_factor: int, itemsize: int) -> bool:
     """Whether there is a kernel, which MLX may use only if it is forced to."""
-    if queries <= _MOST_VECTOR_QUERIES:
-        return head_dim in _VECTOR_HEAD_DIMS and queries <= most_vector_queries(gqa_factor)
+    if queries <= METAL_DECODE_TOKENS:
+        return has_vector_kernel(head_dim) and queries <= widest_fused_check(gqa_factor)
     if head_dim in _FORCED_HEAD_DIMS:
         return itemsize == 2  # In float32, its tiles can pass a threadgroup's 32 KiB.
     return head_dim in _FULL_HEAD_DIMS
@@ -44,7 +45,9 @@ def has_fused_attention(queries: int, head_dim: int, gqa_factor: int, itemsize: 
 
 def must_force_fused(queries: int, head_dim: int) -> bool:
     """Whether MLX may rather write the scores, which is a little faster, unless it is forced."""
-    return queries > _MOST_VECTOR_QUERIES and head_dim in _FORCED_HEAD_DIMS
+    if queries <= METAL_DECODE_TOKENS:
+        return head_dim in _FORCED_VECTOR_HEAD_DIMS
+    return head_dim in _FORCED_HEAD_DIMS
 
 
 def has_matrix_kernel(queries: int, head_dim: int, chip: AppleChip) -> bool:

@@ -11,13 +11,20 @@ _NGRAM_DRAFT_TOKENS = 7
 _WIDTHS = {"cpu": (4, 8, 16), "cuda": (8,), "metal": (2, 3, 4, 6, 8)}
 # In all the rows of a check that is wider than the narrowest.
 MOST_CHECKED_TOKENS = {"cpu": 16, "cuda": 32, "metal": 32}
-# Metal's fused attention serves a check only while its width times the GQA factor is at most this.
-_METAL_QUERIES = 32
+# Metal's fused attention for decoding takes so many tokens of a row at most, and so many tokens
+# times the GQA factor.
+METAL_DECODE_TOKENS = 8
+_METAL_DECODE_QUERIES = 32
 
 
 def draft_tokens(spec: ModelSpec) -> int:
     """The depth of a draft from a source that is asked for by name."""
     return HEAD_DRAFT_TOKENS if spec.mtp else _NGRAM_DRAFT_TOKENS
+
+
+def widest_fused_check(gqa_factor: int) -> int:
+    """The most tokens of one row that Metal decodes with fused attention."""
+    return min(METAL_DECODE_TOKENS, _METAL_DECODE_QUERIES // gqa_factor)
 
 
 def check_widths(spec: ModelSpec, device_kind: str, by_cost: bool) -> tuple[int, ...]:
@@ -26,7 +33,7 @@ def check_widths(spec: ModelSpec, device_kind: str, by_cost: bool) -> tuple[int,
     if by_cost:
         widths.update(_WIDTHS[device_kind])
     if device_kind == "metal":
-        widest = max(_METAL_QUERIES // _gqa_factor(spec), 2)
+        widest = max(widest_fused_check(_gqa_factor(spec)), 2)
         widths = {min(width, widest) for width in widths}
     return tuple(sorted(widths))
 

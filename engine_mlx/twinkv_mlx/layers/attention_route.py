@@ -10,6 +10,8 @@ from .tiled_attention import tile_tokens
 
 # macOS ends a kernel that runs too long. A forced one is reported to be ended at twice this size.
 _MOST_FORCED_SCORES = 1 << 31
+# MLX's plain products read KV once for each query head, and a tile reads it once for them all.
+_LONG_CONTEXT = 2048
 
 
 class Route(Enum):
@@ -31,6 +33,8 @@ def route_of(
     if spec.kv_group or blocks > 1:
         return Route.TILED
     gqa_factor = spec.heads // spec.kv_heads
+    if chip and not dispatch.has_vector_kernel(spec.head_dim) and context > _LONG_CONTEXT:
+        return Route.TILED
     is_small = context <= tile_tokens(spec, queries, itemsize)
     unfused = Route.UNFUSED if is_small else Route.TILED
     if not chip or not dispatch.has_fused_attention(queries, spec.head_dim, gqa_factor, itemsize):
