@@ -21,7 +21,8 @@ def slide_into(
     formats = []
     for index, layer in enumerate(spec.all_layers):
         assert isinstance(layer.mixer, Attention)
-        formats.append(KvFormat(layer.mixer, index))
+        if layer.mixer.kv_layer is None:
+            formats.append(KvFormat(layer.mixer, index))
     runs = [
         run
         for kept in ranges

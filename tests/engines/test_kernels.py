@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.support.attention import attend, random_sinks
 from tests.support.engine_checks import worst_error
 from tests.support.models import CACHE_DIR, load_engine, source_of
 from twinkv_common.model.quantization import Packing
@@ -39,8 +40,10 @@ def test_matmul(kind, packing, dtype):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("count", "group"), [(1, 3), (8, 2), (70, 3)])
-def test_attention_reads_only_the_live_tokens_of_its_own_pages(kind, count, group):
+@pytest.mark.parametrize(
+    ("count", "group", "has_sinks"), [(1, 3, False), (8, 2, True), (70, 3, False)]
+)
+def test_attention_reads_only_the_live_tokens_of_its_own_pages(kind, count, group, has_sinks):
     starts, heads, dim = np.array([700, 0, 0], np.int32), 2, 24
     lengths = starts + np.array([count, max(count - 3, 1), 0], np.int32)
     table = rng.permutation(48).reshape(3, 16).astype(np.int32)
@@ -51,13 +54,12 @@ def test_attention_reads_only_the_live_tokens_of_its_own_pages(kind, count, grou
         pool[:, table[row]] = kv[:, row].reshape(2, 16, PAGE, heads, dim)
     queries = 3 * rng.normal(size=(3, count, heads, group, dim)).astype(np.float32)
     given = KvPool(*jnp.array(pool.view(np.uint32))), *map(jnp.array, (table, starts, lengths))
-    ours = np.array(KINDS[kind].attention(jnp.array(queries), *given))
+    sinks = random_sinks(rng, heads, group) if has_sinks else None
+    ours = np.array(KINDS[kind].attention(jnp.array(queries), *given, sinks))
     assert np.isfinite(ours).all()
     for row in range(2):
         for t in range(lengths[row] - starts[row]):
-            keys, values = kv[:, row, : starts[row] + t + 1].astype(np.float64)
-            probs = np.exp(np.einsum("hgd,shd->hgs", queries[row, t], keys) * dim**-0.5)
-            expected = np.einsum("hgs,shd->hgd", probs / probs.sum(-1, keepdims=True), values)
+            expected = attend(queries[row, t], *kv[:, row, : starts[row] + t + 1], sinks)
             np.testing.assert_allclose(ours[row, t], expected, atol=1e-4)
 
 

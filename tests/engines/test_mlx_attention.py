@@ -37,19 +37,22 @@ def by_the_declaration(arrays, group):
     return scales[0::2] * data + scales[1::2]
 
 
-def reference(queries, kv, scale):
+def reference(queries, kv, scale, sinks):
     heads, count, _ = queries.shape
     keys, values = kv.repeat(heads // kv.shape[1], axis=1)
     scores = scale * queries @ keys.swapaxes(1, 2)
     scores[:, ~np.tri(count, CONTEXT, CONTEXT - count, dtype=bool)] = -np.inf
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True) @ values
+    weights = np.exp(scores)
+    total = weights.sum(-1, keepdims=True)
+    if sinks is not None:
+        total += np.exp(sinks.tolist())[:, None, None]
+    return weights / total @ values
 
 
-@pytest.mark.parametrize("count", [1, 4, 150])
+@pytest.mark.parametrize(("count", "has_sinks"), [(1, False), (4, True), (150, False)])
 @pytest.mark.parametrize("group", [None, 32])
 @pytest.mark.parametrize("dtype", ["float32", *(pytest.param(name, marks=SLOW) for name in HALVES)])
-def test_tiles_give_plain_attention(count, group, dtype, monkeypatch):
+def test_tiles_give_plain_attention(count, has_sinks, group, dtype, monkeypatch):
     """Few queries get a batched tile. Many get small tiles, of which some are wholly masked."""
     monkeypatch.setattr(tiled_attention, "TILE_VALUES", 1 << 18)
     spec = replace(ModelFiles.find(str(HYBRID)).spec.layers[-1].mixer, head_dim=64, kv_group=group)
@@ -60,9 +63,12 @@ def test_tiles_give_plain_attention(count, group, dtype, monkeypatch):
     arrays = kv_format.stored(mx.random.normal((2, spec.kv_heads, CONTEXT, spec.head_dim), dtype))
     second = Block(FORK, arrays={key: array[:, :, FORK:] for key, array in arrays.items()})
     runs = [Run(Block(0, arrays=arrays), range(FORK)), Run(second, range(FORK, CONTEXT))]
-    output = tiled_attention.attend_in_tiles(spec, kv_format, queries, runs, CONTEXT - count)
+    sinks = mx.linspace(6, 9, spec.heads).astype(dtype) if has_sinks else None
+    output = tiled_attention.attend_in_tiles(
+        spec, kv_format, queries, runs, CONTEXT - count, sinks=sinks
+    )
     exact = np.array(queries[0].astype(mx.float32), np.float64)
-    expected = reference(exact, by_the_declaration(arrays, group), spec.scale)
+    expected = reference(exact, by_the_declaration(arrays, group), spec.scale, sinks)
     error = np.array(output[0].astype(mx.float32)) - expected
     # Scores, probabilities, unpacked values and the output are each rounded to the model's type.
     bound = max(4 * mx.finfo(dtype).eps, 1e-5)

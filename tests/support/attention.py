@@ -1,5 +1,7 @@
 """Attention in NumPy, and pools whose unused memory is NaN, for the tests of Hopper's kernels."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -13,15 +15,22 @@ def random_tokens(rng, *shape):
     return rng.normal(size=shape).astype(jnp.bfloat16)
 
 
-def attend(query, keys, values):
+def random_sinks(rng, heads, group):
+    """From some that take nothing to some that take much of a long row's softmax."""
+    return rng.uniform(0, 10, (heads, group)).astype(np.float32)
+
+
+def attend(query, keys, values, sinks=None):
     """One token's `query [H, G, D]` over all of `keys [S, H, D]`."""
     scores = np.einsum("hgd,shd->hgs", query, keys.astype(np.float64)) / query.shape[-1] ** 0.5
+    if sinks is not None:
+        scores = np.concatenate([scores, sinks[..., None]], -1)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     weights /= weights.sum(-1, keepdims=True)
-    return np.einsum("hgs,shd->hgd", weights, values.astype(np.float64))
+    return np.einsum("hgs,shd->hgd", weights[..., : len(keys)], values.astype(np.float64))
 
 
-def check_paged(kernel, *, tokens, starts, counts, heads, group, dim):
+def check_paged(kernel, *, tokens, starts, counts, heads, group, dim, sinks=False):
     rng = np.random.default_rng(0)
     starts = np.array(starts, np.int32)
     lengths = starts + np.array(counts, np.int32)
@@ -40,17 +49,18 @@ def check_paged(kernel, *, tokens, starts, counts, heads, group, dim):
         table[row, first_unused:] = 2**20
 
     bits = KvPool(*jnp.asarray(pool.view(np.uint16)))
-    ours = np.asarray(kernel(queries, bits, table, starts, lengths, interpret=True))
+    sinks = random_sinks(rng, heads, group) if sinks else None
+    ours = np.asarray(kernel(queries, bits, table, starts, lengths, sinks, interpret=True))
 
     assert ours.shape == queries.shape
     assert np.isfinite(ours).all()
     for row, count in enumerate(counts):
         for token in range(count):
-            expected = attend(queries[row, token], *kv[:, row, : starts[row] + token + 1])
+            expected = attend(queries[row, token], *kv[:, row, : starts[row] + token + 1], sinks)
             np.testing.assert_allclose(ours[row, token], expected, atol=TOLERANCE)
 
 
-def small_spec(**changes):
+def small_spec(sinks=False, **changes):
     """A Gemma 3 with one layer that slides and one that does not."""
     config = {
         "model_type": "gemma3_text",
@@ -61,7 +71,9 @@ def small_spec(**changes):
         "num_key_value_heads": 1,
         "head_dim": 32,
     }
-    return read_config(config | changes)
+    spec = read_config(config | changes)
+    layers = [replace(layer, mixer=replace(layer.mixer, sinks=sinks)) for layer in spec.layers]
+    return replace(spec, layers=tuple(layers))
 
 
 def worst_share_of_tolerance(comparisons):

@@ -196,21 +196,28 @@ class Kernels(NamedTuple):
         )
 
     def attention(
-        self, queries: Array, pool: Pool, table: Array, starts: Array, lengths: Array
+        self,
+        queries: Array,
+        pool: Pool,
+        table: Array,
+        starts: Array,
+        lengths: Array,
+        sinks: Array | None = None,
     ) -> Array:
         """Causal attention of `queries [B,T,H,G,D]`, at `starts`, over `lengths` cached tokens.
 
-        The scores are divided by the square root of D.
+        The scores are divided by the square root of D. Each of the `sinks [H,G]` is one more score,
+        whose value is zero.
         """
         _, count, _, _, dim = queries.shape
         if self.native and dim % 8 == 0:
-            return cpu.paged_attention(queries, pool, table, starts, lengths)
+            return cpu.paged_attention(queries, pool, table, starts, lengths, sinks)
         if self.uses("decode_attention") and isinstance(pool, KvPool):
             from .cuda import decode_attention
 
             if decode_attention.serves(queries, pool):
                 output: Array = decode_attention.decode_attention(
-                    queries, pool, table, starts, lengths, interpret=self.interpret
+                    queries, pool, table, starts, lengths, sinks, interpret=self.interpret
                 )
                 return output
         if self.uses("prefill_attention") and isinstance(pool, KvPool):
@@ -218,7 +225,7 @@ class Kernels(NamedTuple):
 
             if prefill_attention.serves(queries, pool):
                 output = prefill_attention.prefill_attention(
-                    queries, pool, table, starts, lengths, interpret=self.interpret
+                    queries, pool, table, starts, lengths, sinks, interpret=self.interpret
                 )
                 return output
         attend: xla_attention.Attend = xla_attention.attend
@@ -230,13 +237,20 @@ class Kernels(NamedTuple):
             table,
             starts,
             lengths,
+            sinks,
             block=self.block,
             attend=attend,
             whole_table=not self.cpu,
         )
 
     def window_attention(
-        self, queries: Array, rings: KvPool, own: KvPool, lanes: Array, starts: Array
+        self,
+        queries: Array,
+        rings: KvPool,
+        own: KvPool,
+        lanes: Array,
+        starts: Array,
+        sinks: Array | None = None,
     ) -> Array:
         """As `attention`, over a sliding window of `rings [lanes,window,H,D]` and `own [B,T,H,D]`.
 
@@ -247,10 +261,18 @@ class Kernels(NamedTuple):
 
             if window_attention.serves(queries, rings):
                 output: Array = window_attention.window_attention(
-                    queries, rings, own, lanes, starts, interpret=self.interpret
+                    queries, rings, own, lanes, starts, sinks, interpret=self.interpret
                 )
                 return output
-        return xla_window.window_attention(queries, rings, own, lanes, starts)
+        if self.uses("window_prefill"):
+            from .cuda import window_prefill
+
+            if window_prefill.serves(queries, rings):
+                output = window_prefill.window_prefill(
+                    queries, rings, own, lanes, starts, sinks, interpret=self.interpret
+                )
+                return output
+        return xla_window.window_attention(queries, rings, own, lanes, starts, sinks)
 
     def delta_rule(
         self, inputs: xla_delta.DeltaInputs, states: Array, lanes: Array

@@ -11,10 +11,9 @@ from jax import Array
 from twinkv_common.model.layers import Attention, Layer
 
 from ..cache import kv
-from ..cache.pool import PAGE, LayerState
+from ..cache.pool import PAGE, KvPool, LayerState
 from ..kernels import Kernels
 from ..mesh import program
-from ..weights.joined import ATTENTION_INPUTS
 from ..weights.packed import Tensors
 from .batch import Batch, join_tokens, split_tokens
 from .linear import linear, linears
@@ -26,8 +25,7 @@ class Heads(NamedTuple):
     """A step's tokens, projected, normed and rotated."""
 
     queries: Array  # [B, T, kv_heads, G, head_dim]
-    keys: Array  # [B, T, kv_heads, head_dim]
-    values: Array
+    kv: KvPool | None  # each [B, T, kv_heads, head_dim], unless the layer reuses another's
     gates: Array  # as the queries, but empty unless the layer is gated
 
 
@@ -39,17 +37,22 @@ def forward(
     x: Array,
     batches: Sequence[Batch],
 ) -> tuple[Array, LayerState]:
-    """Nothing is left to commit, since KV past the end of a sequence is never read."""
+    """Nothing is left to commit, since KV past the end of a sequence is never read.
+
+    A layer that reuses another's KV is given that layer's state, and only reads it.
+    """
     all_heads = project(spec, kernels, weights, x, batches)
     # Every write comes before any read, or XLA would copy the pool to keep them apart.
     pool = kv.pool_of(state)
     for heads, batch in zip(all_heads, batches, strict=True):
-        pool = pool._replace(
-            keys=_append(pool.keys, heads.keys, batch),
-            values=_append(pool.values, heads.values, batch),
-        )
+        if heads.kv:
+            pool = pool._replace(
+                keys=_append(pool.keys, heads.kv.keys, batch),
+                values=_append(pool.values, heads.kv.values, batch),
+            )
+    sinks = sinks_of(spec, weights)
     attended = [
-        kernels.attention(heads.queries, pool, batch.table, batch.starts, batch.ends)
+        kernels.attention(heads.queries, pool, batch.table, batch.starts, batch.ends, sinks)
         for heads, batch in zip(all_heads, batches, strict=True)
     ]
     output = project_output(spec, kernels, weights, attended, all_heads)
@@ -62,12 +65,20 @@ def project(
     """Each batch's heads, from their joined tokens."""
     products = [
         split_tokens(product, batches)
-        for product in linears(kernels, weights, spec.name, ATTENTION_INPUTS, x)
+        for product in linears(kernels, weights, spec.name, spec.inputs, x)
     ]
     return [
-        _heads(spec, weights, batch, q, k, v)
-        for batch, q, k, v in zip(batches, *products, strict=True)
+        _heads(spec, weights, batch, dict(zip(spec.inputs, own, strict=True)))
+        for batch, *own in zip(batches, *products, strict=True)
     ]
+
+
+def sinks_of(spec: Attention, weights: Tensors) -> Array | None:
+    """`[kv_heads, G]`, as the kernels take them."""
+    if not spec.sinks:
+        return None
+    sinks: Array = weights[f"{spec.name}.sinks"]
+    return sinks.astype(jnp.float32).reshape(spec.kv_heads, -1)
 
 
 def project_output(
@@ -85,24 +96,31 @@ def project_output(
     return linear(kernels, weights, f"{spec.name}.o_proj", join_tokens(outputs))
 
 
-def _heads(spec: Attention, weights: Tensors, batch: Batch, q: Array, k: Array, v: Array) -> Heads:
+def _heads(spec: Attention, weights: Tensors, batch: Batch, products: Tensors) -> Heads:
     rows, count = batch.tokens.shape
     group = spec.heads // spec.kv_heads
 
     def grouped(heads: Array) -> Array:
         return heads.reshape(rows, count, spec.kv_heads, group, heads.shape[-1])
 
-    queries, gates = jnp.split(q.reshape(rows, count, spec.heads, -1), [spec.head_dim], -1)
-    keys = k.reshape(rows, count, spec.kv_heads, -1)
-    rotation = batch.rotation(spec.rope)
-    queries = rotation.rotate(apply_norm(spec.q_norm, weights, queries))
+    by_head = products["q_proj"].reshape(rows, count, spec.heads, -1)
+    queries, gates = jnp.split(by_head, [spec.head_dim], -1)
+    queries = batch.rotation(spec.rope).rotate(apply_norm(spec.q_norm, weights, queries))
     # The kernels divide the scores by the root of the head size, so this is 1 for most models.
     queries *= spec.scale * spec.head_dim**0.5
-    return Heads(
-        queries=grouped(queries),
-        keys=rotation.rotate(apply_norm(spec.k_norm, weights, keys)),
-        values=v.reshape(keys.shape),
-        gates=grouped(gates),
+    if spec.query_scale:
+        periods = batch.positions[..., None, None] // spec.query_scale.period
+        queries *= 1 + spec.query_scale.beta * jnp.log1p(periods)
+    own_kv = _own_kv(spec, weights, batch, products) if spec.kv_layer is None else None
+    return Heads(queries=grouped(queries), kv=own_kv, gates=grouped(gates))
+
+
+def _own_kv(spec: Attention, weights: Tensors, batch: Batch, products: Tensors) -> KvPool:
+    keys = products["k_proj"].reshape(*batch.tokens.shape, spec.kv_heads, -1)
+    values = keys if spec.values_from_keys else products["v_proj"].reshape(keys.shape)
+    return KvPool(
+        keys=batch.rotation(spec.rope).rotate(apply_norm(spec.k_norm, weights, keys)),
+        values=apply_norm(spec.v_norm, weights, values),
     )
 
 
@@ -125,6 +143,9 @@ def move_tokens(
     moved = []
     for layer, state in zip(layers, states, strict=True):
         assert isinstance(layer.mixer, Attention)
+        if layer.mixer.kv_layer is not None:
+            moved.append(state)
+            continue
         # Stored keys have the gain already.
         rotation = Rotation.at(replace(layer.mixer.rope, gain=1.0), shift)
         pool = kv.pool_of(state)

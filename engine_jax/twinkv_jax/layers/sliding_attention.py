@@ -6,7 +6,6 @@ program of its own even when all tokens are kept: to read and write in one, XLA 
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from twinkv_common.model.layers import Attention
 from ..cache.pool import NO_LANE, KvPool, LayerState, to_bits
 from ..kernels import Kernels
 from ..weights.packed import Tensors
-from .attention import Heads, project, project_output
+from .attention import Heads, project, project_output, sinks_of
 from .batch import Batch
 
 
@@ -35,26 +34,29 @@ def forward(
     state: LayerState,
     x: Array,
     batches: Sequence[Batch],
+    shared: Sequence[Pending] | None = None,
 ) -> tuple[Array, Sequence[Pending]]:
+    """A layer that reuses another's KV is given that layer's state, and its `shared` tokens."""
     all_heads = project(spec, kernels, weights, x, batches)
-    attended, pending = zip(
-        *map(partial(_attend, spec, kernels, state), all_heads, batches), strict=True
-    )
-    return project_output(spec, kernels, weights, attended, all_heads), pending
-
-
-def _attend(
-    spec: Attention, kernels: Kernels, state: LayerState, heads: Heads, batch: Batch
-) -> tuple[Array, Pending]:
-    assert spec.window
-    # They are rounded before use, so that a result does not depend on where chunks end.
-    pending = Pending(
-        keys=to_bits(heads.keys, state["window_keys"]),
-        values=to_bits(heads.values, state["window_values"]),
-    )
+    all_pending = shared or [_pending(state, heads) for heads in all_heads]
     rings = KvPool(keys=state["window_keys"], values=state["window_values"])
-    own = KvPool(keys=pending.keys, values=pending.values)
-    return kernels.window_attention(heads.queries, rings, own, batch.lanes, batch.starts), pending
+    sinks = sinks_of(spec, weights)
+    attended = [
+        kernels.window_attention(
+            heads.queries, rings, KvPool(*pending), batch.lanes, batch.starts, sinks
+        )
+        for heads, pending, batch in zip(all_heads, all_pending, batches, strict=True)
+    ]
+    return project_output(spec, kernels, weights, attended, all_heads), all_pending
+
+
+def _pending(state: LayerState, heads: Heads) -> Pending:
+    """They are rounded before use, so that a result does not depend on where chunks end."""
+    assert heads.kv
+    return Pending(
+        keys=to_bits(heads.kv.keys, state["window_keys"]),
+        values=to_bits(heads.kv.values, state["window_values"]),
+    )
 
 
 def commit(state: LayerState, pending: Pending, batch: Batch) -> LayerState:

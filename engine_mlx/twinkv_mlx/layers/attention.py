@@ -22,59 +22,78 @@ def by_segment(x: mx.array, segments: Sequence[Segment]) -> list[mx.array]:
     return list(mx.split(x, [segment.tokens.start for segment in segments[1:]], axis=2))
 
 
+class _KvProjection:
+    """A step's keys and values, normed but not rotated, as `[tokens, kv_heads, 1, head_dim]`."""
+
+    def __init__(self, spec: declared.Attention, weights: Weights) -> None:
+        self._shape = (-1, spec.kv_heads, 1, spec.head_dim)
+        self._k_norm = weights.optional_norm(spec.k_norm)
+        self._v_norm = weights.optional_norm(spec.v_norm)
+        own = weights.under(spec.name)
+        self._k_proj = own.linear("k_proj")
+        self._v_proj = None if spec.values_from_keys else own.linear("v_proj")
+
+    def __call__(self, x: mx.array) -> tuple[mx.array, mx.array]:
+        keys = self._k_proj(x).reshape(self._shape)
+        values = keys if self._v_proj is None else self._v_proj(x).reshape(self._shape)
+        return self._k_norm(keys), self._v_norm(values)
+
+
 class Attention(Mixer):
     """Its state is per token, in the sequence's `KvBuffer`.
 
     The projections, RoPE and packing are done for all rows at once. Each row then costs one write
-    and one attention call.
+    and one attention call. A layer that reuses another's KV reads it under that layer's index.
     """
 
     def __init__(self, spec: declared.Attention, weights: Weights, layer: int) -> None:
         self._spec = spec
-        self._layer = layer
+        self._layer = layer if spec.kv_layer is None else spec.kv_layer
         self._rotary = Rotary(spec.rope, spec.head_dim)
-        self._format = KvFormat(spec, layer)
+        self._format = KvFormat(spec, self._layer)
         self._q_norm = weights.optional_norm(spec.q_norm)
-        self._k_norm = weights.optional_norm(spec.k_norm)
         own = weights.under(spec.name)
         self._q_proj = own.linear("q_proj")
-        self._k_proj = own.linear("k_proj")
-        self._v_proj = own.linear("v_proj")
         self._o_proj = own.linear("o_proj")
+        self._sinks = own.tensor("sinks") if spec.sinks else None
+        self._kv_proj = _KvProjection(spec, weights) if spec.kv_layer is None else None
 
     def __call__(self, x: mx.array, segments: Sequence[Segment]) -> mx.array:
         spec = self._spec
         count = x.shape[1]
         queries = self._q_proj(x).reshape(count, spec.heads, 1, -1)
-        keys = self._k_proj(x).reshape(count, spec.kv_heads, 1, -1)
-        values = self._v_proj(x).reshape(count, spec.kv_heads, 1, -1)
         gate = None
         if spec.gated:
             queries, gate = mx.split(queries, 2, axis=-1)
         positions = mx.array(
             [segment.position + index for segment in segments for index in range(segment.count)]
         )
-        queries = self._rotary.rotate(self._q_norm(queries), positions).swapaxes(0, 2)
-        keys = self._rotary.rotate(self._k_norm(keys), positions)
-        outputs = self._attend(segments, by_segment(queries, segments), keys, values)
+        queries = self._rotary.rotate(self._q_norm(queries), positions)
+        if spec.query_scale:
+            scale = 1 + spec.query_scale.beta * mx.log1p(positions // spec.query_scale.period)
+            queries = queries * scale.astype(queries.dtype).reshape(count, 1, 1, 1)
+        if self._kv_proj:
+            keys, values = self._kv_proj(x)
+            self._keep(segments, self._rotary.rotate(keys, positions), values)
+        outputs = self._attend(segments, by_segment(queries.swapaxes(0, 2), segments))
         output = mx.concatenate(outputs, axis=2).swapaxes(0, 2)
         if gate is not None:
             output = output * mx.sigmoid(gate)
         return self._o_proj(output.reshape(1, count, -1))
 
-    def _attend(
-        self, segments: Sequence[Segment], queries: list[mx.array], keys: mx.array, values: mx.array
-    ) -> list[mx.array]:
-        """Each segment's output. It is `[1, heads, tokens, head_dim]`, as its queries are.
+    def _keep(self, segments: Sequence[Segment], keys: mx.array, values: mx.array) -> None:
+        """Store the whole step's `[tokens, kv_heads, 1, head_dim]` where `_attend` reads them.
 
-        The keys and values are the whole step's, as `[tokens, kv_heads, 1, head_dim]`.
+        All writes come first. Rows may share a block, and a view from before a write would make
+        MLX copy the whole array.
         """
-        # All writes come first. Rows may share a block, and a view from before a write would make
-        # MLX copy the whole array.
         kv = mx.concatenate([keys, values], axis=2).swapaxes(0, 2)
         for key, stored in self._format.stored(kv).items():
             for segment, own in zip(segments, by_segment(stored, segments), strict=True):
                 segment.kv.write(key, segment.position, own)
+
+    def _attend(self, segments: Sequence[Segment], queries: list[mx.array]) -> list[mx.array]:
+        """Each segment's output. It is `[1, heads, tokens, head_dim]`, as its queries are."""
         outputs: list[mx.array] = []
         for segment, own in zip(segments, queries, strict=True):
             previous = outputs[-1] if outputs else None
@@ -90,7 +109,15 @@ class Attention(Mixer):
         runs = segment.kv.runs(seen)
         route = route_of(spec, count, len(seen), len(runs), queries.itemsize, dispatch.metal_chip())
         if route is Route.TILED:
-            return attend_in_tiles(spec, self._format, queries, runs, segment.position, previous)
+            return attend_in_tiles(
+                spec,
+                self._format,
+                queries,
+                runs,
+                segment.position,
+                sinks=self._sinks,
+                after=previous,
+            )
         [run] = runs
         return mx.fast.scaled_dot_product_attention(
             queries,
@@ -98,5 +125,6 @@ class Attention(Mixer):
             self._format.values(run).unpacked().vectors,
             scale=spec.scale,
             mask="causal" if count > 1 else None,
+            sinks=self._sinks,
             force_fused=route is Route.FORCED,
         )

@@ -38,17 +38,28 @@ class SlidingAttention(Attention):
     def to_declared(self, name: str, tensor: mx.array, length: int) -> mx.array:
         return mx.roll(tensor[0].swapaxes(0, 1), length % self._window, axis=0)
 
-    def _attend(
-        self, segments: Sequence[Segment], queries: list[mx.array], keys: mx.array, values: mx.array
-    ) -> list[mx.array]:
+    def _keep(self, segments: Sequence[Segment], keys: mx.array, values: mx.array) -> None:
         own_keys = by_segment(keys.swapaxes(0, 2), segments)
         own_values = by_segment(values.swapaxes(0, 2), segments)
-        return list(map(self._attend_over_window, segments, queries, own_keys, own_values))
+        for segment, *own in zip(segments, own_keys, own_values, strict=True):
+            segment.windows[self._layer] = self._join(segment, *own)
 
-    def _attend_over_window(
-        self, segment: Segment, queries: mx.array, keys: mx.array, values: mx.array
-    ) -> mx.array:
-        window = self._window
+    def _attend(self, segments: Sequence[Segment], queries: list[mx.array]) -> list[mx.array]:
+        return [
+            mx.fast.scaled_dot_product_attention(
+                own,
+                *segment.windows[self._layer],
+                scale=self._spec.scale,
+                mask=self._mask(segment),
+                sinks=self._sinks,
+            )
+            for segment, own in zip(segments, queries, strict=True)
+        ]
+
+    def _join(
+        self, segment: Segment, keys: mx.array, values: mx.array
+    ) -> tuple[mx.array, mx.array]:
+        """The keys and values that the row sees. Its next state joins the segment's updates."""
         keys_key = StateKey(self._layer, "window_keys")
         values_key = StateKey(self._layer, "window_values")
         # The oldest token is out of sight of even the first query.
@@ -68,17 +79,12 @@ class SlidingAttention(Attention):
             return after_all if count == whole else window_after(count)
 
         segment.updates.append(state_after)
+        unwritten = max(self._window - 1 - segment.position, 0)
+        seen_keys = keys[:, :, unwritten:]
         if self._is_copied(keys):
             # MLX would leave the copies to the end of the pass, and keep every layer's chunk alive.
-            queries = mx.depends(queries, list(after_all.values()))
-        unwritten = max(window - 1 - segment.position, 0)
-        return mx.fast.scaled_dot_product_attention(
-            queries,
-            keys[:, :, unwritten:],
-            values[:, :, unwritten:],
-            scale=self._spec.scale,
-            mask=self._mask(segment),
-        )
+            seen_keys = mx.depends(seen_keys, list(after_all.values()))
+        return seen_keys, values[:, :, unwritten:]
 
     def _is_copied(self, joined: mx.array) -> bool:
         return joined.shape[2] - self._window > _MOST_SPARE_TOKENS

@@ -53,6 +53,8 @@ def attend_in_tiles(
     queries: mx.array,
     runs: Sequence[Run],
     position: int,
+    *,
+    sinks: mx.array | None = None,
     after: mx.array | None = None,
 ) -> mx.array:
     """The output for `[1, heads, tokens, head_dim]` queries that start at `position`.
@@ -80,7 +82,11 @@ def attend_in_tiles(
         merged = _merge(merged, attended) if merged else attended
         after = merged.output
     assert merged
-    return merged.output.astype(queries.dtype).reshape(queries.shape)
+    output = merged.output
+    if sinks is not None:
+        by_row = mx.repeat(sinks, count).reshape(spec.kv_heads, -1, 1)
+        output = output * mx.sigmoid(merged.log_total - by_row)
+    return output.astype(queries.dtype).reshape(queries.shape)
 
 
 def _tiles(runs: Sequence[Run], most_tokens: int) -> Iterator[Run]:

@@ -31,6 +31,13 @@ def test_head_shapes(tokens, group, dim):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("tokens", "dim"), [(1, 64), (1, 512), (8, 512)])
+def test_sinks_and_heads_that_two_warpgroups_share(tokens, dim):
+    rows = {"starts": (300, 60, 130, 0), "counts": (tokens, tokens, 1, 0)}
+    check_paged(decode_attention, tokens=tokens, heads=2, group=8, dim=dim, sinks=True, **rows)
+
+
+@pytest.mark.slow
 def test_a_whole_card_of_blocks(monkeypatch):
     monkeypatch.setattr(flash, "_INTERPRETER_PROCESSORS", 132)
     rows = {"starts": (70, 9000, 3, 640), "counts": (1, 1, 1, 1)}
@@ -39,9 +46,11 @@ def test_a_whole_card_of_blocks(monkeypatch):
 
 @pytest.mark.slow
 def test_its_trial_passes():
-    assert worst_share_of_tolerance(trial(small_spec(), "bfloat16", interpret=True)) < 0.7
+    assert worst_share_of_tolerance(trial(small_spec(sinks=True), "bfloat16", interpret=True)) < 0.7
 
 
-@pytest.mark.parametrize(("dtype", "dim"), [("float32", 32), ("bfloat16", 24), ("bfloat16", 512)])
+@pytest.mark.parametrize(
+    ("dtype", "dim"), [("float32", 32), ("bfloat16", 24), ("bfloat16", 272), ("bfloat16", 768)]
+)
 def test_a_model_that_it_cannot_serve_has_no_trial(dtype, dim):
     assert trial(small_spec(head_dim=dim), dtype, interpret=True) == []

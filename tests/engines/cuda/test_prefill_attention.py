@@ -34,6 +34,13 @@ def test_head_shapes(tokens, group, dim):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("group", "dim"), [(7, 64), (7, 512)])
+def test_sinks_and_heads_that_two_warpgroups_share(group, dim):
+    rows = {"starts": (180,), "counts": (19,)}
+    check_paged(prefill_attention, tokens=24, heads=2, group=group, dim=dim, sinks=True, **rows)
+
+
+@pytest.mark.slow
 def test_a_short_turn_of_a_long_conversation_on_a_whole_card(monkeypatch):
     monkeypatch.setattr(flash, "_INTERPRETER_PROCESSORS", 132)
     check_paged(prefill_attention, tokens=16, starts=[5000], counts=[11], heads=4, group=6, dim=32)

@@ -9,6 +9,7 @@
 //   page_table  [batch, table_width]
 //   starts      [batch], the position of each row's first query
 //   lengths     [batch], each row's cached tokens, with the new ones; later queries are padding
+//   sinks       [kv_heads, group], or empty: one more score for each head, whose value is zero
 //   out         as queries, with zeros for padding
 //
 // One KV head of one row has tokens * group queries. They lie across vectors, one to an element, so
@@ -130,6 +131,7 @@ struct AttentionArgs {
   const int32_t* page_table;
   const int32_t* starts;
   const int32_t* lengths;
+  const float* sinks;  // null if there are none
   float* out;
   long batch;
   long tokens;
@@ -292,11 +294,12 @@ class PagedAttention : AttentionArgs {
       float* merged = out + OffsetOf(block, query);
       std::fill_n(merged, dim, 0.0f);
       if (query >= block.end_query) continue;
-      float max_score = kInitialMax;
+      float sink = sinks ? M_LOG2E * sinks[block.head * group + query % group] : kMaskedScore;
+      float max_score = std::max(kInitialMax, sink);
       for (long split = 0; split < used_splits; split++) {
         max_score = std::max(max_score, ColumnOf(block, split, query)[layout_.max_score()]);
       }
-      float weight_sum = 0;
+      float weight_sum = std::exp2(sink - max_score);
       for (long split = 0; split < used_splits; split++) {
         Column column = ColumnOf(block, split, query);
         float rescale = std::exp2(column[layout_.max_score()] - max_score);
@@ -325,7 +328,8 @@ void Attend(const AttentionArgs& args) {
 }
 
 ffi::Error AttendToPools(Floats queries, Pool keys, Pool values, bool is_bfloat16,
-                         Integers page_table, Integers starts, Integers lengths, Output out) {
+                         Integers page_table, Integers starts, Integers lengths, Floats sinks,
+                         Output out) {
   AttentionArgs args;
   args.queries = queries.typed_data();
   args.keys = keys;
@@ -333,6 +337,7 @@ ffi::Error AttendToPools(Floats queries, Pool keys, Pool values, bool is_bfloat1
   args.page_table = page_table.typed_data();
   args.starts = starts.typed_data();
   args.lengths = lengths.typed_data();
+  args.sinks = sinks.element_count() ? sinks.typed_data() : nullptr;
   args.out = out->typed_data();
   args.batch = queries.dimensions()[0];
   args.tokens = queries.dimensions()[1];
@@ -350,9 +355,9 @@ ffi::Error AttendToPools(Floats queries, Pool keys, Pool values, bool is_bfloat1
 
 // `dim` must be a multiple of 8.
 ffi::Error Attention(Floats queries, AnyBuffer keys, AnyBuffer values, Integers page_table,
-                     Integers starts, Integers lengths, Output out) {
+                     Integers starts, Integers lengths, Floats sinks, Output out) {
   return AttendToPools(queries, {keys.untyped_data()}, {values.untyped_data()}, IsBFloat16(keys),
-                       page_table, starts, lengths, out);
+                       page_table, starts, lengths, sinks, out);
 }
 
 Pool PackedPool(AnyBuffer bytes, AnyBuffer scales, AnyBuffer biases) {
@@ -367,10 +372,10 @@ Pool PackedPool(AnyBuffer bytes, AnyBuffer scales, AnyBuffer biases) {
 ffi::Error PackedAttention(Floats queries, AnyBuffer keys, AnyBuffer key_scales,
                            AnyBuffer key_biases, AnyBuffer values, AnyBuffer value_scales,
                            AnyBuffer value_biases, Integers page_table, Integers starts,
-                           Integers lengths, Output out) {
+                           Integers lengths, Floats sinks, Output out) {
   return AttendToPools(queries, PackedPool(keys, key_scales, key_biases),
                        PackedPool(values, value_scales, value_biases), IsBFloat16(key_scales),
-                       page_table, starts, lengths, out);
+                       page_table, starts, lengths, sinks, out);
 }
 
 }  // namespace

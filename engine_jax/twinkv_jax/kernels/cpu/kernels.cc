@@ -33,6 +33,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(twinkv_attention, Attention,
                                   .Arg<Integers>()   // page_table
                                   .Arg<Integers>()   // starts
                                   .Arg<Integers>()   // lengths
+                                  .Arg<Floats>()     // sinks
                                   .Ret<Floats>());   // out
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(twinkv_packed_attention, PackedAttention,
@@ -47,6 +48,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(twinkv_packed_attention, PackedAttention,
                                   .Arg<Integers>()   // page_table
                                   .Arg<Integers>()   // starts
                                   .Arg<Integers>()   // lengths
+                                  .Arg<Floats>()     // sinks
                                   .Ret<Floats>());   // out
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(twinkv_delta_rule, DeltaRule,

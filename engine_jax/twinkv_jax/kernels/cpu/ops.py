@@ -33,14 +33,16 @@ def matmul(x: Array, weight: Matrix) -> Array:
 
 
 def paged_attention(
-    queries: Array, pool: Pool, table: Array, starts: Array, lengths: Array
+    queries: Array, pool: Pool, table: Array, starts: Array, lengths: Array, sinks: Array | None
 ) -> Array:
     """Causal attention of `queries`, at `starts`, over `lengths` tokens of the table's pages."""
+    if sinks is None:
+        sinks = jnp.zeros(0, jnp.float32)
     if isinstance(pool, PackedPool):
         call = jax.ffi.ffi_call("twinkv_packed_attention", queries)
-        return call(queries, *pool.keys, *pool.values, table, starts, lengths)
+        return call(queries, *pool.keys, *pool.values, table, starts, lengths, sinks)
     call = jax.ffi.ffi_call("twinkv_attention", queries)
-    return call(queries, pool.keys, pool.values, table, starts, lengths)
+    return call(queries, pool.keys, pool.values, table, starts, lengths, sinks)
 
 
 def delta_rule(inputs: DeltaInputs, states: Array, lanes: Array) -> tuple[Array, Array]:

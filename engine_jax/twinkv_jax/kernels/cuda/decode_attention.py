@@ -17,6 +17,7 @@ from twinkv_common.model.draft_widths import check_widths
 from twinkv_common.model.spec import ModelSpec
 
 from ...cache.pool import PAGE, KvPool
+from ..xla.attention import with_sinks
 from . import attention_trial, flash
 from .mosaic import Comparison
 
@@ -26,19 +27,26 @@ _FEWEST_PAGES = 2  # in a block; with fewer, its partial results cost as much as
 
 def serves(queries: Array, pool: KvPool) -> bool:
     _, count, _, group, dim = queries.shape
-    fits_a_tile = count <= MOST_TOKENS and flash.Tiling.of(count * group).tiles == 1
+    fits_a_tile = count <= MOST_TOKENS and flash.Tiling.of(count * group, dim).tiles == 1
     return fits_a_tile and flash.serves_heads(dim, pool.keys)
 
 
 @partial(jax.jit, static_argnames="interpret")  # so that the layers share one lowering
 def decode_attention(
-    queries: Array, pool: KvPool, table: Array, starts: Array, lengths: Array, *, interpret: bool
+    queries: Array,
+    pool: KvPool,
+    table: Array,
+    starts: Array,
+    lengths: Array,
+    sinks: Array | None = None,
+    *,
+    interpret: bool,
 ) -> Array:
     """As `Kernels.attention`."""
     lengths = jnp.where(lengths > starts, lengths, 0)  # a row of padding reads nothing
     with jax.named_scope("decode_attention"):
         merged = attend_rows(queries, pool, table, starts, lengths, interpret=interpret)
-    return flash.from_tiles(merged.outputs, queries.shape)
+    return with_sinks(*flash.from_tiles(merged, queries.shape), sinks)
 
 
 def attend_rows(
@@ -48,12 +56,12 @@ def attend_rows(
     starts: Array,
     lengths: Array,
     *,
-    window: int | None = None,
+    window: flash.Window | None = None,
     interpret: bool,
 ) -> flash.Partials:
     """One tile of queries in each row. The plan is the same in each layer, so XLA makes it once."""
     rows, count, heads, group, dim = queries.shape
-    resident = flash.resident_blocks(flash.Tiling.of(count * group), dim, interpret)
+    resident = flash.resident_blocks(flash.Tiling.of(count * group, dim), dim, interpret)
     blocks = max(resident // heads, 1)
 
     pages = (lengths + PAGE - 1) // PAGE

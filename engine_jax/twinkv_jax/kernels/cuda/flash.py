@@ -6,10 +6,14 @@ consecutive segments for one KV head. In it, one warpgroup loads pages into a ri
 one or two more each attend with up to 64 queries.
 
 The G query heads of a KV head count as more queries: query `t * G + g` is head g of token t.
+
+A head of over 256 channels is too wide for one warpgroup's registers, so it is cut into two slices.
+Both warpgroups then compute the scores of the same queries, and each a slice of their output.
 """
 
 import math
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import jax
@@ -31,7 +35,8 @@ _INTERPRETER_PROCESSORS = 4  # it runs one block at a time, and each costs it mu
 _SHARED_BYTES = 224 * 1024  # of a processor's 227 KiB; the rest is for barriers and the like
 _SWIZZLE_ROWS = 8
 _WGMMA_DEPTH = 16
-_WIDEST_HEAD = 256  # a warpgroup's registers hold no wider a result
+_MOST_WARPGROUPS = 2  # that attend in a block
+_WIDEST_SLICE = 256  # a warpgroup's registers hold no wider a result
 
 
 class Segments(NamedTuple):
@@ -45,6 +50,12 @@ class Segments(NamedTuple):
     length: Array  # of the row's keys
 
 
+class Window(NamedTuple):
+    tokens: int  # that a query sees, counting its own
+    # If so, a row's pages are a ring of the tokens before its queries. If not, they are in order.
+    is_ring: bool
+
+
 class Partials(NamedTuple):
     outputs: Array  # [..., H, queries, D]
     log_totals: Array  # [..., H, queries], to the base 2
@@ -54,22 +65,33 @@ class Tiling(NamedTuple):
     """How a row's queries for one KV head are cut into tiles."""
 
     tiles: int
-    warpgroups: int  # that attend in a block
-    rows: int  # the queries of each warpgroup
+    parts: int  # of a tile's queries
+    rows: int  # the queries of each part
+    slices: int  # of a head's channels
 
     @staticmethod
-    def of(queries: int) -> "Tiling":
+    def of(queries: int, dim: int) -> "Tiling":
+        slices = math.ceil(dim / _WIDEST_SLICE)
         if queries <= ROWS:
-            return Tiling(tiles=1, warpgroups=1, rows=round_up(queries, _SWIZZLE_ROWS))
-        return Tiling(tiles=math.ceil(queries / (2 * ROWS)), warpgroups=2, rows=ROWS)
+            return Tiling(tiles=1, parts=1, rows=round_up(queries, _SWIZZLE_ROWS), slices=slices)
+        parts = _MOST_WARPGROUPS if slices == 1 else 1
+        tiles = math.ceil(queries / (parts * ROWS))
+        return Tiling(tiles=tiles, parts=parts, rows=ROWS, slices=slices)
 
     @property
     def size(self) -> int:
-        return self.warpgroups * self.rows
+        return self.parts * self.rows
+
+    @property
+    def warpgroups(self) -> int:
+        """Those that attend in a block: one for each part, or one for each slice."""
+        return self.parts * self.slices
 
 
 def serves_heads(dim: int, bits: Array) -> bool:
-    return bits.dtype == jnp.uint16 and dim % _WGMMA_DEPTH == 0 and dim <= _WIDEST_HEAD
+    slices = Tiling.of(1, dim).slices
+    fits = slices <= _MOST_WARPGROUPS and dim % (slices * _WGMMA_DEPTH) == 0
+    return fits and bits.dtype == jnp.uint16
 
 
 def resident_blocks(tiling: Tiling, dim: int, interpret: bool) -> int:
@@ -92,21 +114,18 @@ def attend_segments(
     segments: Segments,
     bounds: Array,
     *,
-    window: int | None = None,
+    window: Window | None = None,
     interpret: bool,
 ) -> Partials:
-    """Each segment's result. Block b takes the segments from `bounds[b]` up to `bounds[b + 1]`.
-
-    With a `window`, a row's pages are a ring of the tokens before its queries.
-    """
+    """Each segment's result. Block b takes the segments from `bounds[b]` up to `bounds[b + 1]`."""
     _, count, heads, group, dim = queries.shape
-    tiling = Tiling.of(count * group)
+    tiling = Tiling.of(count * group, dim)
     body = _Body(tiling, group=group, dim=dim, window=window, warpgroup=Warpgroup(interpret))
     results = (len(segments.row), heads, tiling.warpgroups)
     outputs, log_totals = plgpu.kernel(
         body.run,
         out_type=(
-            jax.ShapeDtypeStruct((*results, tiling.rows, dim), jnp.bfloat16),  # type: ignore[no-untyped-call]
+            jax.ShapeDtypeStruct((*results, tiling.rows, body.width), jnp.bfloat16),  # type: ignore[no-untyped-call]
             jax.ShapeDtypeStruct((*results, ROWS), jnp.float32),  # type: ignore[no-untyped-call]
         ),
         scratch_types=body.scratch(),
@@ -122,15 +141,15 @@ def attend_segments(
         interpret=interpreter(interpret),
     )(
         _to_tiles(queries, tiling),
-        from_bits(pool.keys),
-        from_bits(pool.values),
+        *(from_bits(pages).reshape(len(pages), PAGE, -1, body.width) for pages in pool),
         table,
         jnp.stack(segments),
         bounds,
     )
+    by_slice = outputs.reshape(-1, heads, tiling.slices, tiling.size, body.width)
     return Partials(
-        outputs=outputs.reshape(-1, heads, tiling.size, dim),
-        log_totals=log_totals[..., : tiling.rows].reshape(-1, heads, tiling.size),
+        outputs=by_slice.swapaxes(2, 3).reshape(-1, heads, tiling.size, dim),
+        log_totals=log_totals[:, :, : tiling.parts, : tiling.rows].reshape(-1, heads, tiling.size),
     )
 
 
@@ -145,7 +164,13 @@ def merge(partials: Partials, is_live: Array) -> Partials:
     return Partials(outputs=(shares[..., None] * outputs).sum(1), log_totals=log_total)
 
 
-def from_tiles(tiles: Array, shape: tuple[int, ...]) -> Array:
+def from_tiles(merged: Partials, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """Each tile's result as `xla.attend` gives it, for queries of this shape."""
+    log_totals = _from_tiles(merged.log_totals[..., None], (*shape[:-1], 1))
+    return _from_tiles(merged.outputs, shape), log_totals * math.log(2)
+
+
+def _from_tiles(tiles: Array, shape: tuple[int, ...]) -> Array:
     """`[B * tiles, H, queries, D]` as `shape`, which is `[B, T, H, G, D]`."""
     rows, count, heads, group, dim = shape
     by_head = tiles.reshape(rows, -1, *tiles.shape[1:]).swapaxes(1, 2).reshape(rows, heads, -1, dim)
@@ -153,17 +178,19 @@ def from_tiles(tiles: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _to_tiles(queries: Array, tiling: Tiling) -> Array:
-    """`[B, H, tiles * warpgroups, rows, D]`, scaled so that the softmax is in powers of 2."""
+    """`[B, H, tiles * warpgroups, rows, D / slices]`, scaled for a softmax in powers of 2."""
     rows, count, heads, group, dim = queries.shape
     scaled = (queries * (math.log2(math.e) / math.sqrt(dim))).astype(jnp.bfloat16)
     by_head = scaled.swapaxes(1, 2).reshape(rows, heads, count * group, dim)
     padding = tiling.tiles * tiling.size - count * group
     padded = jnp.pad(by_head, ((0, 0), (0, 0), (0, padding), (0, 0)))
-    return padded.reshape(rows, heads, -1, tiling.rows, dim)
+    width = dim // tiling.slices
+    by_slice = padded.reshape(rows, heads, -1, tiling.rows, tiling.slices, width).swapaxes(3, 4)
+    return by_slice.reshape(rows, heads, -1, tiling.rows, width)
 
 
 class _Global(NamedTuple):
-    """The kernel's operands and results, in global memory."""
+    """The kernel's operands and results, in global memory. To a pool, each slice is a head."""
 
     queries: Any
     keys: Any
@@ -182,10 +209,11 @@ class _Shared(NamedTuple):
     """A block's buffers in shared memory, and their barriers."""
 
     queries: Any  # a warpgroup's output leaves through its buffer too
-    keys: Any
+    keys: Any  # each stage has a buffer for each slice
     values: Any
     log_totals: Any
     queries_ready: Any
+    queries_free: Any
     keys_ready: Any
     values_ready: Any
     keys_free: Any
@@ -207,40 +235,48 @@ class _Body(NamedTuple):
     tiling: Tiling
     group: int
     dim: int
-    window: int | None
+    window: Window | None
     warpgroup: Warpgroup
+
+    @property
+    def width(self) -> int:
+        """The channels of a slice."""
+        return self.dim // self.tiling.slices
 
     @property
     def stages(self) -> int:
         """How many pages of keys, and of values, fit beside the queries."""
         available = _SHARED_BYTES // _blocks_per_processor(self.tiling, self.dim)
-        queries = self.tiling.warpgroups * ROWS * self.dim * 2
+        queries = self.tiling.warpgroups * ROWS * self.width * 2
         return min((available - queries) // (2 * PAGE * self.dim * 2), MOST_STAGES)
 
     @property
     def swizzle_columns(self) -> int:
-        return math.gcd(self.dim, 64)
+        return math.gcd(self.width, 64)
 
     def scratch(self) -> _Shared:
-        warpgroups = self.tiling.warpgroups
+        warpgroups, slices = self.tiling.warpgroups, self.tiling.slices
         swizzled = (
             plgpu.TilingTransform((_SWIZZLE_ROWS, self.swizzle_columns)),
             plgpu.SwizzleTransform(self.swizzle_columns * 2),
         )
-        pages = plgpu.SMEM((self.stages, PAGE, self.dim), jnp.bfloat16, transforms=swizzled)
-        ready = plgpu.Barrier(num_barriers=self.stages)
+        pages = plgpu.SMEM(
+            (self.stages * slices, PAGE, self.width), jnp.bfloat16, transforms=swizzled
+        )
+        ready = plgpu.Barrier(num_arrivals=slices, num_barriers=self.stages)
         free = plgpu.Barrier(num_arrivals=warpgroups, num_barriers=self.stages)
         return _Shared(
-            queries=plgpu.SMEM((warpgroups, ROWS, self.dim), jnp.bfloat16, transforms=swizzled),
+            queries=plgpu.SMEM((warpgroups, ROWS, self.width), jnp.bfloat16, transforms=swizzled),
             keys=pages,
             values=pages,
             log_totals=plgpu.SMEM((warpgroups, ROWS), jnp.float32),
             queries_ready=plgpu.Barrier(num_barriers=warpgroups),
+            queries_free=plgpu.Barrier(num_arrivals=warpgroups),
             keys_ready=ready,
             values_ready=ready,
             keys_free=free,
             values_free=free,
-            last_values_loaded=plgpu.Barrier(),
+            last_values_loaded=plgpu.Barrier(num_arrivals=slices),
         )
 
     def run(self, *refs: Any) -> None:
@@ -271,7 +307,6 @@ class _Body(NamedTuple):
         lax.cond(is_loader, load, attend)
 
     def _load_segment(self, memory: _Global, shared: _Shared, index: Array, steps: Array) -> Array:
-        head = lax.axis_index("head")
         row, first, end, length = memory.segment(index, "row", "first_page", "end_page", "length")
 
         def load_page(column: Array, step: Array) -> Array:
@@ -279,36 +314,42 @@ class _Body(NamedTuple):
             stage = lax.rem(step, self.stages)
             is_reused = step >= self.stages
             pl.when(is_reused)(lambda: plgpu.barrier_wait(shared.keys_free.at[stage]))
-            plgpu.copy_gmem_to_smem(
-                memory.keys.at[page, :, head], shared.keys.at[stage], shared.keys_ready.at[stage]
-            )
+            self._copy_page(memory.keys, page, shared.keys, stage, shared.keys_ready.at[stage])
             pl.when(is_reused)(lambda: plgpu.barrier_wait(shared.values_free.at[stage]))
-            self._load_values(
-                memory.values.at[page, :, head], shared, stage, length - column * PAGE
-            )
+            self._load_values(memory, page, shared, stage, length - column * PAGE)
             return step + 1
 
         steps = lax.fori_loop(first, end, load_page, steps)
         return steps
 
-    def _load_values(self, page: Any, shared: _Shared, stage: Array, live: Array) -> None:
+    def _copy_page(self, pool: Any, page: Array, buffers: Any, stage: Array, ready: Any) -> None:
+        slices = self.tiling.slices
+        for index in range(slices):
+            source = pool.at[page, :, lax.axis_index("head") * slices + index]
+            plgpu.copy_gmem_to_smem(source, buffers.at[stage * slices + index], ready)
+
+    def _load_values(
+        self, memory: _Global, page: Array, shared: _Shared, stage: Array, live: Array
+    ) -> None:
         """Past its `live` tokens a page holds any bits. A zero weight cannot hide a NaN."""
-        buffer = shared.values.at[stage]
+        slices = self.tiling.slices
+        load = partial(self._copy_page, memory.values, page, shared.values, stage)
 
         def load_whole() -> None:
-            plgpu.copy_gmem_to_smem(page, buffer, shared.values_ready.at[stage])
+            load(shared.values_ready.at[stage])
 
         def load_and_clear() -> None:
-            plgpu.copy_gmem_to_smem(page, buffer, shared.last_values_loaded)
+            load(shared.last_values_loaded)
             plgpu.barrier_wait(shared.last_values_loaded)
             # A few columns at a time, as the loader has few registers.
             width = self.swizzle_columns
             is_live = self.warpgroup.indices(width, axis=0) < live
-            for column in range(0, self.dim, width):
-                part = (stage, slice(None), slice(column, column + width))
+            for index, column in product(range(slices), range(0, self.width, width)):
+                part = (stage * slices + index, slice(None), slice(column, column + width))
                 shared.values[part] = jnp.where(is_live, shared.values[part], 0)
             plgpu.commit_smem()  # type: ignore[no-untyped-call]
-            plgpu.barrier_arrive(shared.values_ready.at[stage])
+            for _ in range(slices):
+                plgpu.barrier_arrive(shared.values_ready.at[stage])
 
         lax.cond(live >= PAGE, load_whole, load_and_clear)
 
@@ -317,44 +358,57 @@ class _Body(NamedTuple):
     ) -> Array:
         segment = Segments(*memory.segment(index, *Segments._fields))
         head, warpgroup = lax.axis_index("head"), lax.axis_index("warpgroup")
-        part = segment.tile * self.tiling.warpgroups + warpgroup
+        slices = self.tiling.slices
+        own_part = warpgroup if slices == 1 else 0
+        own_slice = 0 if slices == 1 else warpgroup
+        first_query = (segment.tile * self.tiling.parts + own_part) * ROWS
+        query_buffers = [own_part + index for index in range(slices)]
         # The buffer's other rows hold any bits, which stay in their own rows of each product.
         buffer = shared.queries.at[warpgroup, : self.tiling.rows]
 
         def attend_page(column: Array, softmax: _Softmax) -> _Softmax:
             stage = lax.rem(steps + column - segment.first_page, self.stages)
             plgpu.barrier_wait(shared.keys_ready.at[stage])
-            scores = self.warpgroup.times_transposed(
-                shared.queries.at[warpgroup], shared.keys.at[stage]
+            scores = self.warpgroup.sum_times_transposed(
+                [shared.queries.at[index] for index in query_buffers],
+                [shared.keys.at[stage * slices + index] for index in range(slices)],
             )
             plgpu.barrier_arrive(shared.keys_free.at[stage])
-            scores = self._masked(scores, segment, column * PAGE, first_query=part * ROWS)
+            scores = self._masked(scores, segment, column * PAGE, first_query)
 
             peak = jnp.maximum(softmax.peak, scores.max(axis=1))
             decay = jnp.exp2(softmax.peak - peak)
             weights = jnp.exp2(scores - _along_rows(peak, PAGE))
             total = softmax.total * decay + weights.sum(axis=1)
-            output = softmax.output * _along_rows(decay, self.dim)
+            output = softmax.output * _along_rows(decay, self.width)
             weights = weights.astype(jnp.bfloat16)
 
             plgpu.barrier_wait(shared.values_ready.at[stage])
-            output = self.warpgroup.add_product(output, weights, shared.values.at[stage])
+            values = shared.values.at[stage * slices + own_slice]
+            output = self.warpgroup.add_product(output, weights, values)
             plgpu.barrier_arrive(shared.values_free.at[stage])
             return _Softmax(output=output, peak=peak, total=total)
 
         def attend_pages() -> None:
-            ready = shared.queries_ready.at[warpgroup]
-            plgpu.copy_gmem_to_smem(memory.queries.at[segment.row, head, part], buffer, ready)
-            plgpu.barrier_wait(ready)
+            own = segment.tile * self.tiling.warpgroups + warpgroup
+            ready = shared.queries_ready
+            plgpu.copy_gmem_to_smem(
+                memory.queries.at[segment.row, head, own], buffer, ready.at[warpgroup]
+            )
+            for queries in query_buffers:
+                plgpu.barrier_wait(ready.at[queries])
             empty = _Softmax(
-                output=self.warpgroup.zeros(self.dim),
+                output=self.warpgroup.zeros(self.width),
                 peak=self.warpgroup.per_row(UNSEEN),
                 total=self.warpgroup.per_row(0),
             )
             output, peak, total = lax.fori_loop(
                 segment.first_page, segment.end_page, attend_page, empty
             )
-            output *= _along_rows(1 / total, self.dim)
+            output *= _along_rows(1 / total, self.width)
+            if slices > 1:  # the other warpgroup may still be reading these queries
+                plgpu.barrier_arrive(shared.queries_free)
+                plgpu.barrier_wait(shared.queries_free)
             shared.queries[warpgroup] = output.astype(jnp.bfloat16)
             shared.log_totals[warpgroup] = peak + jnp.log(total) * math.log2(math.e)
             plgpu.commit_smem()  # type: ignore[no-untyped-call]
@@ -368,27 +422,34 @@ class _Body(NamedTuple):
         return steps + segment.end_page - segment.first_page
 
     def _masked(
-        self, scores: Array, segment: Segments, first_key: Array, *, first_query: Array
+        self, scores: Array, segment: Segments, first_key: Array, first_query: Array
     ) -> Array:
         """A query that sees none of a segment gets a finite output with no weight in `merge`."""
+        window = self.window
 
         def mask() -> Array:
             keys = first_key + self.warpgroup.indices(PAGE, axis=1)
             queries = first_query + self.warpgroup.indices(PAGE, axis=0)
             # `n * G <= query` is `n <= query // G`, the query's token, with no division.
-            if self.window is None:
-                is_seen = (keys - segment.start) * self.group <= queries
-            else:
+            if window and window.is_ring:
                 # The step's token t no longer sees the ring's t + 1 oldest.
-                older = keys - lax.rem(segment.start, self.window)
-                older = jnp.where(older < 0, older + self.window, older)
+                older = keys - lax.rem(segment.start, window.tokens)
+                older = jnp.where(older < 0, older + window.tokens, older)
                 is_seen = older * self.group > queries
+            else:
+                is_seen = (keys - segment.start) * self.group <= queries
+                if window:
+                    is_seen &= (keys - segment.start + window.tokens) * self.group > queries
             return jnp.where(is_seen & (keys < segment.length), scores, UNSEEN)
 
-        if self.window is not None:
+        if window and window.is_ring:
             return mask()
         seen_by_all = jnp.minimum(segment.start + lax.div(first_query, self.group), segment.length)
-        masked: Array = lax.cond(first_key + PAGE <= seen_by_all, lambda: scores, mask)
+        is_whole = first_key + PAGE <= seen_by_all
+        if window:
+            last_position = segment.start + lax.div(first_query + ROWS - 1, self.group)
+            is_whole &= first_key > last_position - window.tokens
+        masked: Array = lax.cond(is_whole, lambda: scores, mask)
         return masked
 
 

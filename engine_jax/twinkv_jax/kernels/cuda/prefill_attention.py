@@ -14,6 +14,7 @@ from jax import Array
 from twinkv_common.model.spec import ModelSpec
 
 from ...cache.pool import PAGE, KvPool
+from ..xla.attention import with_sinks
 from . import attention_trial, decode_attention, flash
 from .mosaic import Comparison
 
@@ -30,11 +31,34 @@ def serves(queries: Array, pool: KvPool) -> bool:
 
 @partial(jax.jit, static_argnames="interpret")  # so that the layers share one lowering
 def prefill_attention(
-    queries: Array, pool: KvPool, table: Array, starts: Array, lengths: Array, *, interpret: bool
+    queries: Array,
+    pool: KvPool,
+    table: Array,
+    starts: Array,
+    lengths: Array,
+    sinks: Array | None = None,
+    *,
+    interpret: bool,
 ) -> Array:
     """As `Kernels.attention`."""
+    with jax.named_scope("prefill_attention"):
+        merged = attend_tiles(queries, pool, table, starts, lengths, interpret=interpret)
+    return with_sinks(*flash.from_tiles(merged, queries.shape), sinks)
+
+
+def attend_tiles(
+    queries: Array,
+    pool: KvPool,
+    table: Array,
+    starts: Array,
+    lengths: Array,
+    *,
+    window: int | None = None,
+    interpret: bool,
+) -> flash.Partials:
+    """With a `window`, a tile skips the pages that its first query no longer sees."""
     rows, count, heads, group, dim = queries.shape
-    tiling = flash.Tiling.of(count * group)
+    tiling = flash.Tiling.of(count * group, dim)
     splits = _splits(rows * tiling.tiles * heads, flash.resident_blocks(tiling, dim, interpret))
 
     # The last tiles see the most pages, so they start first.
@@ -43,29 +67,29 @@ def prefill_attention(
     start, length = starts[row], lengths[row]
     first_position = start + tile * tiling.size // group
     last_position = jnp.minimum(start + ((tile + 1) * tiling.size - 1) // group, length - 1)
-    pages = jnp.where(first_position < length, last_position // PAGE + 1, 0)
+    skipped = jnp.maximum(first_position - window + 1, 0) // PAGE if window else 0
+    pages = jnp.where(first_position < length, last_position // PAGE + 1 - skipped, 0)
     span = jnp.maximum((pages + splits - 1) // splits, _FEWEST_PAGES)
     segments = flash.Segments(
         row=row,
         tile=tile,
-        first_page=jnp.minimum(split * span, pages),
-        end_page=jnp.minimum((split + 1) * span, pages),
+        first_page=skipped + jnp.minimum(split * span, pages),
+        end_page=skipped + jnp.minimum((split + 1) * span, pages),
         start=start,
         length=length,
     )
     bounds = jnp.arange(len(row) + 1)
-    with jax.named_scope("prefill_attention"):
-        partials = flash.attend_segments(
-            queries, pool, table, segments, bounds, interpret=interpret
-        )
+    band = flash.Window(window, is_ring=False) if window else None
+    partials = flash.attend_segments(
+        queries, pool, table, segments, bounds, window=band, interpret=interpret
+    )
 
     def by_tile(x: Array) -> Array:
         in_order = x.reshape(rows, tiling.tiles, splits, *x.shape[1:])[:, ::-1]
         return in_order.reshape(-1, *in_order.shape[2:])
 
     is_live = segments.end_page > segments.first_page
-    merged = flash.merge(flash.Partials(*map(by_tile, partials)), by_tile(is_live))
-    return flash.from_tiles(merged.outputs, queries.shape)
+    return flash.merge(flash.Partials(*map(by_tile, partials)), by_tile(is_live))
 
 
 def _splits(blocks: int, resident: int) -> int:

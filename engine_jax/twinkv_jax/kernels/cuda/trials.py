@@ -14,6 +14,7 @@ KERNELS = (
     "decode_attention",
     "prefill_attention",
     "window_attention",
+    "window_prefill",
     "packed_matmul",
     "grouped_matmul",
     "delta_chunks",

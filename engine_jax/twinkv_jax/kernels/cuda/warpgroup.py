@@ -5,6 +5,8 @@ The interpreter of older JAX knows neither register layouts nor a WGMMA with a t
 or one in registers. There, and only there, these are the same sums in plain JAX.
 """
 
+from collections.abc import Sequence
+from functools import reduce
 from inspect import signature
 from typing import Any, NamedTuple
 
@@ -45,15 +47,21 @@ class Warpgroup(NamedTuple):
 
     def times_transposed(self, left: Any, right: Any) -> Array:
         """`left @ right.T`, both in shared memory. It returns once they have been read."""
+        return self.sum_times_transposed([left], [right])
+
+    def sum_times_transposed(self, lefts: Sequence[Any], rights: Sequence[Any]) -> Array:
+        """The sum of several such products, in the registers of one."""
+        pairs = list(zip(lefts, rights, strict=True))
         if self._is_plain:
-            return _dot(left[...], right[...].T)
+            return reduce(jnp.add, (_dot(left[...], right[...].T) for left, right in pairs))
 
         def multiply(accumulator: Any) -> Any:
-            plgpu.wgmma(accumulator, left, right.transpose((1, 0)))
+            for left, right in pairs:
+                plgpu.wgmma(accumulator, left, right.transpose((1, 0)))
             return accumulator[...]
 
         product: Array = pl.run_scoped(
-            multiply, plgpu.WGMMAAccumulatorRef((ROWS, right.shape[0]), jnp.float32)
+            multiply, plgpu.WGMMAAccumulatorRef((ROWS, rights[0].shape[0]), jnp.float32)
         )
         return product
 

@@ -32,12 +32,20 @@ def attend(queries: Array, keys: Array, values: Array, seen: Array) -> tuple[Arr
     return output.swapaxes(1, 2), log_total.swapaxes(1, 2)
 
 
+def with_sinks(output: Array, log_total: Array, sinks: Array | None) -> Array:
+    """A result of `attend`, if each head's softmax has one more score, whose value is zero."""
+    if sinks is None:
+        return output
+    return output * lax.logistic(log_total - sinks[..., None])
+
+
 def paged_attention(
     queries: Array,
     pool: Pool,
     table: Array,
     starts: Array,
     lengths: Array,
+    sinks: Array | None = None,
     *,
     block: int,
     attend: Attend,
@@ -76,6 +84,5 @@ def paged_attention(
     if not whole_table:
         blocks = jnp.maximum((lengths.max() + block - 1) // block, 1)
     empty = (jnp.zeros_like(queries), jnp.full_like(queries[..., :1], UNSEEN))
-    output: Array
-    output, _ = lax.fori_loop(0, blocks, merge_block, empty)
-    return output
+    output, log_total = lax.fori_loop(0, blocks, merge_block, empty)
+    return with_sinks(output, log_total, sinks)

@@ -4,17 +4,22 @@ import jax.numpy as jnp
 from jax import Array
 
 from ...cache.pool import KvPool, from_bits, read_lanes
-from .attention import attend, scale_queries
+from .attention import attend, scale_queries, with_sinks
 
 
 def window_attention(
-    queries: Array, rings: KvPool, own: KvPool, lanes: Array, starts: Array
+    queries: Array,
+    rings: KvPool,
+    own: KvPool,
+    lanes: Array,
+    starts: Array,
+    sinks: Array | None = None,
 ) -> Array:
     keys = from_bits(jnp.concatenate([read_lanes(rings.keys, lanes), own.keys], 1))
     values = from_bits(jnp.concatenate([read_lanes(rings.values, lanes), own.values], 1))
     seen = _seen(starts, window=rings.keys.shape[1], count=queries.shape[1])
-    output, _ = attend(scale_queries(queries, keys.dtype), keys, values, seen)
-    return output
+    output, log_total = attend(scale_queries(queries, keys.dtype), keys, values, seen)
+    return with_sinks(output, log_total, sinks)
 
 
 def _seen(starts: Array, *, window: int, count: int) -> Array:
