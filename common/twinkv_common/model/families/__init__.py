@@ -6,9 +6,17 @@ from dataclasses import dataclass, field, replace
 from ...errors import ArchitectureError, StartupError
 from ..formats import FORMATS, Format
 from ..layers import Norm
+from ..options import UNSET, Options, refuse_unimplemented
 from ..quantization_config import FormatError, read_quantization
 from ..spec import Generic, ModelSpec
-from . import gemma3, llama, mistral, qwen2, qwen3, qwen3_5
+from . import (
+    gemma3,
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen3_5,
+)
 from .parts import Config
 
 
@@ -20,9 +28,28 @@ class Family:
     # What the models' makers advise, in the keys of generation_config.json. An architecture that
     # unrelated makers share has none.
     sampling: Mapping[str, float] = field(default_factory=dict)
+    # Where it differs from `_USUAL_OPTIONS`: what it implements besides, and what else it refuses.
+    options: Options = field(default_factory=dict)
     # Whether weights in a format that the engine lacks go to mlx-lm.
     other_formats_are_generic: bool = False
 
+
+# The options that change what a model computes, with the values that every family implements.
+_USUAL_OPTIONS: Options = {
+    "is_causal": (True,),
+    "is_encoder_decoder": (False,),
+    "use_bidirectional_attention": (False,),
+    "per_layer_config": ({},),
+    "hidden_act": ("silu", "swish"),
+    "use_sliding_window": (False,),
+    "attn_logit_softcapping": (0,),
+    "final_logit_softcapping": (0,),
+    "llama_4_scaling": UNSET,  # vLLM's form of `llama_4_scaling_beta`
+    "mlp_only_layers": ([],),
+    "decoder_sparse_step": (1,),
+}
+
+_GEMMA3 = Family(gemma3.read, gemma3.SAMPLING, gemma3.OPTIONS, other_formats_are_generic=True)
 
 FAMILIES = {  # by `model_type`
     "llama": Family(llama.read),
@@ -30,12 +57,12 @@ FAMILIES = {  # by `model_type`
     "qwen2": Family(qwen2.read, qwen2.SAMPLING),
     "qwen3": Family(qwen3.read, qwen3.SAMPLING),
     "qwen3_moe": Family(qwen3.read_moe, qwen3.SAMPLING),
-    "qwen3_5": Family(qwen3_5.read, qwen3_5.SAMPLING),
-    "qwen3_5_text": Family(qwen3_5.read, qwen3_5.SAMPLING),
-    "qwen3_5_moe": Family(qwen3_5.read_moe, qwen3_5.SAMPLING),
-    "qwen3_5_moe_text": Family(qwen3_5.read_moe, qwen3_5.SAMPLING),
-    "gemma3": Family(gemma3.read, gemma3.SAMPLING, other_formats_are_generic=True),
-    "gemma3_text": Family(gemma3.read, gemma3.SAMPLING, other_formats_are_generic=True),
+    "qwen3_5": Family(qwen3_5.read, qwen3_5.SAMPLING, qwen3_5.DENSE_OPTIONS),
+    "qwen3_5_text": Family(qwen3_5.read, qwen3_5.SAMPLING, qwen3_5.DENSE_OPTIONS),
+    "qwen3_5_moe": Family(qwen3_5.read_moe, qwen3_5.SAMPLING, qwen3_5.OPTIONS),
+    "qwen3_5_moe_text": Family(qwen3_5.read_moe, qwen3_5.SAMPLING, qwen3_5.OPTIONS),
+    "gemma3": _GEMMA3,
+    "gemma3_text": _GEMMA3,
 }
 
 _CONTEXT_KEYS = (
@@ -88,7 +115,11 @@ def _read_family(model_type: object, config: Config, formats: Collection[Format]
         stored = quantization.usual.format
         if stored not in formats:
             raise ArchitectureError(f"{stored.name} quantisation is not supported")
-    return replace(family.read(config), quantization=quantization)
+    refuse_unimplemented(config, {**_USUAL_OPTIONS, **family.options})
+    spec = family.read(config)
+    if not spec.token_bytes(itemsize=2):  # the cache is sized in tokens
+        raise ArchitectureError("a model whose layer_types keep no KV by token is not supported")
+    return replace(spec, quantization=quantization)
 
 
 def _stated_dtype(config: Config) -> object:

@@ -4,15 +4,22 @@ Each part of a layer has a norm after it as well as before. All its norms scale 
 converter leaves them as they are.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from ...errors import ArchitectureError
-from ..layers import Attention, Layer
+from ..layers import Attention, Layer, Mlp
+from ..options import ANY, Options
 from ..spec import ModelSpec
+from ..tensors import UnitOffset
 from . import parts
 from .parts import Config
 
 SAMPLING = {"top_k": 64, "top_p": 0.95}
+OPTIONS: Options = {
+    "hidden_act": ANY,  # which some configs have beside the next, and nothing reads
+    "hidden_activation": ("gelu_pytorch_tanh",),
+    "final_logit_softcapping": ANY,
+}
 
 # The published multimodal configs omit every value that equals transformers' default.
 _DEFAULTS = {
@@ -23,7 +30,6 @@ _DEFAULTS = {
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "head_dim": 256,
-    "hidden_activation": "gelu_pytorch_tanh",
     "max_position_embeddings": 131_072,
     "tie_word_embeddings": True,
     "query_pre_attn_scalar": 256,
@@ -32,63 +38,42 @@ _DEFAULTS = {
     "rope_theta": 1_000_000.0,
     "rope_local_base_freq": 10_000.0,
 }
-_UNIMPLEMENTED = (
-    "attn_logit_softcapping",
-    "final_logit_softcapping",
-    "use_bidirectional_attention",
-)
 
 
 def read(config: Config) -> ModelSpec:
-    config = _DEFAULTS | {key: value for key, value in config.items() if value is not None}
-    for option in _UNIMPLEMENTED:
-        if config.get(option):
-            raise ArchitectureError(f"the option {option} is not supported")
-    if config["hidden_activation"] != "gelu_pytorch_tanh":
-        raise ArchitectureError(f"the activation {config['hidden_activation']!r} is not supported")
+    config = parts.with_defaults(config, _DEFAULTS)
+    period = parts.size(config, "sliding_window_pattern")
+    layer_types = parts.interleaved_types(config, "sliding_attention", period)
     by_type = {
-        "full_attention": _layer(config, _global_attention(config)),
-        "sliding_attention": _layer(config, _sliding_attention(config)),
+        "full_attention": layer(config, _global_attention(config), "always"),
+        "sliding_attention": layer(config, _sliding_attention(config), "always"),
     }
-    spec = parts.model(config, [by_type[name] for name in _layer_types(config)], "always")
-    # Some MLX conversions store an output matrix of their own, and their configs do not say so.
+    spec = model(config, [by_type[name] for name in layer_types], "always")
+    return replace(spec, overflows_float16=True)
+
+
+def model(config: Config, layers: Sequence[Layer], unit_offset: UnitOffset) -> ModelSpec:
+    spec = parts.model(config, layers, unit_offset)
     return replace(
-        spec, embedding_scale=spec.width**0.5, tied_by_files=True, overflows_float16=True
+        spec,
+        embedding_scale=spec.width**0.5,
+        logit_cap=float(config.get("final_logit_softcapping", 0)) or None,
+        # Some MLX conversions store an output matrix of their own, and their configs do not say so.
+        tied_by_files=True,
     )
-
-
-def _layer_types(config: Config) -> list[str]:
-    depth = parts.size(config, "num_hidden_layers")
-    pattern = parts.size(config, "sliding_window_pattern")
-    layer_types = config.get("layer_types") or [
-        "sliding_attention" if (index + 1) % pattern else "full_attention" for index in range(depth)
-    ]
-    if len(layer_types) != depth:
-        raise ValueError(f"layer_types has {len(layer_types)} entries for {depth} layers")
-    for name in layer_types:
-        if name not in ("full_attention", "sliding_attention"):
-            raise ArchitectureError(f"the layer type {name!r} is not supported")
-    if "full_attention" not in layer_types:
-        raise ArchitectureError("a model with sliding layers alone is not supported")
-    return layer_types
 
 
 def _global_attention(config: Config) -> Attention:
     rope = {"rope_theta": config["rope_theta"]}
-    rope.update(_rope_parameters(config, "full_attention"))
+    rope.update(parts.nested_rope(config, "full_attention"))
     rope.update(config.get("rope_scaling", {}))
     return _attention(config, rope)
 
 
 def _sliding_attention(config: Config) -> Attention:
     rope = {"rope_theta": config["rope_local_base_freq"]}
-    rope.update(_rope_parameters(config, "sliding_attention"))
+    rope.update(parts.nested_rope(config, "sliding_attention"))
     return replace(_attention(config, rope), window=parts.size(config, "sliding_window"))
-
-
-def _rope_parameters(config: Config, layer_type: str) -> Config:
-    """Configs written by transformers 5 have these, in place of the three older keys."""
-    return dict(config.get("rope_parameters", {})).get(layer_type) or {}
 
 
 def _attention(config: Config, rope: Config) -> Attention:
@@ -99,12 +84,16 @@ def _attention(config: Config, rope: Config) -> Attention:
     return parts.with_qk_norms(config, replace(attention, scale=scalar**-0.5), "always")
 
 
-def _layer(config: Config, attention: Attention) -> Layer:
+def mlp(config: Config) -> Mlp:
+    return replace(parts.mlp(config), activation="gelu_tanh", bias=False)
+
+
+def layer(config: Config, attention: Attention, unit_offset: UnitOffset) -> Layer:
     return Layer(
-        mixer_norm=parts.norm(config, "input_layernorm", "always"),
+        mixer_norm=parts.norm(config, "input_layernorm", unit_offset),
         mixer=attention,
-        mixer_output_norm=parts.norm(config, "post_attention_layernorm", "always"),
-        feed_forward_norm=parts.norm(config, "pre_feedforward_layernorm", "always"),
-        feed_forward=replace(parts.mlp(config), activation="gelu_tanh", bias=False),
-        feed_forward_output_norm=parts.norm(config, "post_feedforward_layernorm", "always"),
+        mixer_output_norm=parts.norm(config, "post_attention_layernorm", unit_offset),
+        feed_forward_norm=parts.norm(config, "pre_feedforward_layernorm", unit_offset),
+        feed_forward=mlp(config),
+        feed_forward_output_norm=parts.norm(config, "post_feedforward_layernorm", unit_offset),
     )

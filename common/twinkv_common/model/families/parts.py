@@ -1,12 +1,23 @@
 """The parts that families share, read from the keys that most configs use."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...errors import ArchitectureError
-from ..layers import Attention, Experts, FeedForward, Layer, Mixer, Mlp, Norm, Router
-from ..rope import Rope
+from ..layers import (
+    Attention,
+    CompressedAttention,
+    Experts,
+    FeedForward,
+    Layer,
+    Mixer,
+    Mlp,
+    Norm,
+    QueryScale,
+    Router,
+)
+from ..options import unsupported
+from ..rope import Rope, rope_dictionary
 from ..spec import ModelSpec
 from ..tensors import UnitOffset
 
@@ -21,22 +32,48 @@ def size(config: Config, key: str, default: int | None = None) -> int:
     return value
 
 
-def require_silu(config: Config) -> None:
-    if config.get("hidden_act", "silu") != "silu":
-        raise ArchitectureError(f"the activation {config['hidden_act']!r} is not supported")
+def with_defaults(config: Config, defaults: Config) -> Config:
+    """A null counts as absent."""
+    return {**defaults, **{key: value for key, value in config.items() if value is not None}}
 
 
-def require_layer_types(config: Config, expected: list[str]) -> None:
-    if (config.get("layer_types") or expected) != expected or config.get("use_sliding_window"):
-        raise ArchitectureError("layers with a sliding window are not supported")
+def layer_types(
+    config: Config, usual: list[str], known: Collection[str], key: str = "layer_types"
+) -> list[str]:
+    """The config's list of one name for each layer, or else the family's usual one."""
+    depth = size(config, "num_hidden_layers")
+    names = config.get(key) or usual
+    if len(names) != depth:
+        raise ValueError(f"{key} has {len(names)} entries for {depth} layers")
+    for name in names:
+        if name not in known:
+            raise unsupported(key, name)
+    return names
+
+
+def interleaved_types(config: Config, other: str, period: int) -> list[str]:
+    """Layer types of which, unless the config lists them, one in `period` has full attention."""
+    depth = size(config, "num_hidden_layers")
+    usual = [other if (index + 1) % period else "full_attention" for index in range(depth)]
+    return layer_types(config, usual, known=(other, "full_attention"))
 
 
 def uniform_depth(config: Config) -> int:
-    """The number of layers, in a family where each has full attention and SiLU."""
-    require_silu(config)
-    depth = size(config, "num_hidden_layers")
-    require_layer_types(config, ["full_attention"] * depth)
-    return depth
+    """The number of layers, in a family where each has full attention."""
+    usual = ["full_attention"] * size(config, "num_hidden_layers")
+    return len(layer_types(config, usual, known=("full_attention",)))
+
+
+def nested_rope(config: Config, label: str) -> Config:
+    """One of the RoPE dictionaries of a model that has several, or nothing if it states none."""
+    nested = dict(config.get("rope_parameters") or {})
+    if nested and label not in nested:
+        raise unsupported("rope_parameters", nested)
+    return nested.get(label) or {}
+
+
+def norm_eps(config: Config) -> float:
+    return float(config.get("rms_norm_eps", 1e-6))
 
 
 def norm(
@@ -46,7 +83,7 @@ def norm(
     return Norm(
         name=name,
         size=width or size(config, "hidden_size"),
-        eps=float(config.get("rms_norm_eps", 1e-6)),
+        eps=norm_eps(config),
         unit_offset=unit_offset,
     )
 
@@ -63,9 +100,18 @@ def attention(config: Config, rotated_share: float = 1.0) -> Attention:
         head_dim=head_dim,
         scale=head_dim**-0.5,
         rope=Rope.from_config(config, head_dim, partial=rotated_share),
+        query_scale=_query_scale(config),
         qkv_bias=bias,
         output_bias=bias,
     )
+
+
+def _query_scale(config: Config) -> QueryScale | None:
+    rope = rope_dictionary(config)
+    if not rope.get("llama_4_scaling_beta"):
+        return None
+    period = size(rope, "original_max_position_embeddings")
+    return QueryScale(beta=float(rope["llama_4_scaling_beta"]), period=period)
 
 
 def with_qk_norms(config: Config, mixer: Attention, unit_offset: UnitOffset = "never") -> Attention:
@@ -85,8 +131,6 @@ def mlp(config: Config, units_key: str = "intermediate_size") -> Mlp:
 
 
 def experts(config: Config, renormalised_by_default: bool) -> Experts:
-    if config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) != 1:
-        raise ArchitectureError("dense layers among those with experts are not supported")
     count_key = "num_experts" if "num_experts" in config else "num_local_experts"
     return Experts(
         count=size(config, count_key),
@@ -112,7 +156,7 @@ def layer(
 def model(config: Config, layers: Sequence[Layer], unit_offset: UnitOffset = "never") -> ModelSpec:
     max_positions = size(config, "max_position_embeddings")
     for each in layers:
-        if isinstance(each.mixer, Attention):
+        if isinstance(each.mixer, Attention | CompressedAttention):
             max_positions = max(max_positions, each.mixer.rope.stretched_positions)
     return ModelSpec(
         vocab=size(config, "vocab_size"),

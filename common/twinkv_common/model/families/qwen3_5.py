@@ -4,50 +4,52 @@ Its norms scale by 1 + w, except the one inside a delta layer. MLX's converter a
 the head. Others keep it, and `head_norms.py` finds what they did to its norms.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from ..layers import FeedForward, GatedDelta, Layer, MtpHead
+from ..layers import Experts, FeedForward, GatedDelta, Layer, MtpHead
+from ..options import Options
 from ..spec import ModelSpec
 from ..tensors import UnitOffset
 from . import parts
 from .parts import Config
 
 SAMPLING = {"top_k": 20, "top_p": 0.95}
+OPTIONS: Options = {"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")}
+DENSE_OPTIONS: Options = {**OPTIONS, "num_experts": (0,)}  # mlx-lm reads that key in both sorts
 
 
 def read(config: Config) -> ModelSpec:
-    layer_types = _layer_types(config)
-    return _model(config, layer_types, parts.mlp(config))
+    mlp = parts.mlp(config)
+    return model(config, [mlp] * parts.size(config, "num_hidden_layers"), head_feed_forward=mlp)
 
 
 def read_moe(config: Config) -> ModelSpec:
-    layer_types = _layer_types(config)
-    experts = parts.experts(config, renormalised_by_default=True)
+    moe = experts(config)
+    return model(config, [moe] * parts.size(config, "num_hidden_layers"), head_feed_forward=moe)
+
+
+def experts(config: Config) -> Experts:
+    routed = parts.experts(config, renormalised_by_default=True)
     shared = replace(parts.mlp(config, "shared_expert_intermediate_size"), name="mlp.shared_expert")
-    return _model(config, layer_types, replace(experts, shared=shared))
+    return replace(routed, shared=shared)
 
 
-def _layer_types(config: Config) -> list[str]:
-    parts.require_silu(config)
-    interval = parts.size(config, "full_attention_interval", default=4)
-    layer_types = [
-        "linear_attention" if (index + 1) % interval else "full_attention"
-        for index in range(parts.size(config, "num_hidden_layers"))
-    ]
-    parts.require_layer_types(config, layer_types)
-    return layer_types
-
-
-def _model(config: Config, layer_types: list[str], feed_forward: FeedForward) -> ModelSpec:
-    if "full_attention" not in layer_types:
-        raise ValueError("no layer has attention")
-    by_type = {"full_attention": _attention_layer(config, feed_forward, "unless converted")}
-    mtp_head = None
-    if "linear_attention" in layer_types:
-        by_type["linear_attention"] = _delta_layer(config, feed_forward)
-        mtp_head = _mtp_head(config, feed_forward)
-    spec = parts.model(config, [by_type[name] for name in layer_types], "unless converted")
-    return replace(spec, mtp_head=mtp_head)
+def model(
+    config: Config, feed_forwards: Sequence[FeedForward], head_feed_forward: FeedForward
+) -> ModelSpec:
+    period = parts.size(config, "full_attention_interval", default=4)
+    layer_types = parts.interleaved_types(config, "linear_attention", period)
+    layers = []
+    for layer_type, feed_forward in zip(layer_types, feed_forwards, strict=True):
+        if layer_type == "full_attention":
+            layers.append(_attention_layer(config, feed_forward, "unless converted"))
+        else:
+            layers.append(_delta_layer(config, feed_forward))
+    spec = parts.model(config, layers, "unless converted")
+    if "linear_attention" not in layer_types:
+        return spec
+    return replace(spec, mtp_head=_mtp_head(config, head_feed_forward))
 
 
 def _attention_layer(config: Config, feed_forward: FeedForward, unit_offset: UnitOffset) -> Layer:
