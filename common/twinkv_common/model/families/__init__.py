@@ -16,6 +16,7 @@ from . import (
     qwen2,
     qwen3,
     qwen3_5,
+    qwen3_next,
 )
 from .parts import Config
 
@@ -61,6 +62,9 @@ FAMILIES = {  # by `model_type`
     "qwen3_5_text": Family(qwen3_5.read, qwen3_5.SAMPLING, qwen3_5.DENSE_OPTIONS),
     "qwen3_5_moe": Family(qwen3_5.read_moe, qwen3_5.SAMPLING, qwen3_5.OPTIONS),
     "qwen3_5_moe_text": Family(qwen3_5.read_moe, qwen3_5.SAMPLING, qwen3_5.OPTIONS),
+    "qwen3_next": Family(
+        qwen3_next.read, options=qwen3_next.OPTIONS, other_formats_are_generic=True
+    ),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
 }
