@@ -10,6 +10,7 @@ from ..options import UNSET, Options, refuse_unimplemented
 from ..quantization_config import FormatError, read_quantization
 from ..spec import Generic, ModelSpec
 from . import (
+    deepseek_v4,
     gemma3,
     llama,
     mistral,
@@ -67,6 +68,7 @@ FAMILIES = {  # by `model_type`
     ),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
+    "deepseek_v4": Family(deepseek_v4.read, options=deepseek_v4.OPTIONS),
 }
 
 _CONTEXT_KEYS = (
