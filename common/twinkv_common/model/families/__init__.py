@@ -13,6 +13,7 @@ from . import (
     deepseek_v4,
     gemma3,
     llama,
+    ministral3,
     mistral,
     qwen2,
     qwen3,
@@ -52,10 +53,13 @@ _USUAL_OPTIONS: Options = {
 }
 
 _GEMMA3 = Family(gemma3.read, gemma3.SAMPLING, gemma3.OPTIONS, other_formats_are_generic=True)
+_MINISTRAL3 = Family(ministral3.read, options=ministral3.OPTIONS, other_formats_are_generic=True)
 
 FAMILIES = {  # by `model_type`
     "llama": Family(llama.read),
     "mistral": Family(mistral.read),
+    "ministral3": _MINISTRAL3,
+    "mistral3": _MINISTRAL3,
     "qwen2": Family(qwen2.read, qwen2.SAMPLING),
     "qwen3": Family(qwen3.read, qwen3.SAMPLING),
     "qwen3_moe": Family(qwen3.read_moe, qwen3.SAMPLING),
