@@ -12,6 +12,7 @@ from ..spec import Generic, ModelSpec
 from . import (
     deepseek_v4,
     gemma3,
+    gemma4,
     llama,
     ministral3,
     mistral,
@@ -53,6 +54,7 @@ _USUAL_OPTIONS: Options = {
 }
 
 _GEMMA3 = Family(gemma3.read, gemma3.SAMPLING, gemma3.OPTIONS, other_formats_are_generic=True)
+_GEMMA4 = Family(gemma4.read, gemma4.SAMPLING, gemma4.OPTIONS, other_formats_are_generic=True)
 _MINISTRAL3 = Family(ministral3.read, options=ministral3.OPTIONS, other_formats_are_generic=True)
 
 FAMILIES = {  # by `model_type`
@@ -72,6 +74,10 @@ FAMILIES = {  # by `model_type`
     ),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
+    "gemma4": _GEMMA4,
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified": replace(_GEMMA4, read=gemma4.read_unified),
+    "gemma4_unified_text": replace(_GEMMA4, read=gemma4.read_unified),
     "deepseek_v4": Family(deepseek_v4.read, options=deepseek_v4.OPTIONS),
 }
 
