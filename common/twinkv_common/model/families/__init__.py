@@ -13,6 +13,7 @@ from . import (
     deepseek_v4,
     gemma3,
     gemma4,
+    gpt_oss,
     llama,
     ministral3,
     mistral,
@@ -78,6 +79,7 @@ FAMILIES = {  # by `model_type`
     "gemma4_text": _GEMMA4,
     "gemma4_unified": replace(_GEMMA4, read=gemma4.read_unified),
     "gemma4_unified_text": replace(_GEMMA4, read=gemma4.read_unified),
+    "gpt_oss": Family(gpt_oss.read, other_formats_are_generic=True),
     "deepseek_v4": Family(deepseek_v4.read, options=deepseek_v4.OPTIONS),
 }
 
