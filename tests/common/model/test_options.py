@@ -1,0 +1,187 @@
+"""No option of a config is ignored. Transformers and mlx-lm say which options there are."""
+
+import dataclasses
+import importlib
+import json
+
+import pytest
+import transformers
+
+from tests.support.models import FIXTURES
+from twinkv_common.errors import StartupError
+from twinkv_common.model.families import FAMILIES, read_config
+
+# For each type of text model: its golden model, and mlx-lm's class of arguments.
+TYPES = {
+    "llama": ("llama", "llama.ModelArgs"),
+    "mistral": ("mistral", "llama.ModelArgs"),
+    "ministral3": ("ministral3", "ministral3.ModelArgs"),
+    "qwen2": ("qwen2", "qwen2.ModelArgs"),
+    "qwen3": ("qwen3", "qwen3.ModelArgs"),
+    "qwen3_moe": ("qwen3_moe", "qwen3_moe.ModelArgs"),
+    "qwen3_5_text": ("qwen3_5", "qwen3_5.TextModelArgs"),
+    "qwen3_5_moe_text": ("qwen3_5_moe", "qwen3_5.TextModelArgs"),
+    "qwen3_next": ("qwen3_next", "qwen3_next.ModelArgs"),
+    "gemma3_text": ("gemma3", "gemma3_text.ModelArgs"),
+    "gemma4_text": ("gemma4_moe", "gemma4_text.ModelArgs"),
+    "gemma4_unified_text": ("gemma4_shared_kv", "gemma4_text.ModelArgs"),
+    "gpt_oss": ("gpt_oss", "gpt_oss.ModelArgs"),
+    "deepseek_v4": ("deepseek_v4", None),
+}
+WRAPPERS = {"mistral3", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified"}
+
+# These concern training, tokens or transformers' own interface.
+NOT_IN_THE_FORWARD_PASS = {
+    "architectures",
+    "attention_dropout",
+    "bos_token_id",
+    "chunk_size_feed_forward",
+    "dtype",
+    "eos_token_id",
+    "id2label",
+    "initializer_range",
+    "label2id",
+    "model_type",
+    "output_hidden_states",
+    "output_router_logits",
+    "pad_token_id",
+    "pretraining_tp",
+    "problem_type",
+    "return_dict",
+    "router_aux_loss_coef",
+    "router_jitter_noise",
+    "transformers_version",
+    "use_cache",
+}
+# Each of these counts only under a value of another option, which that golden model lacks.
+DORMANT = {
+    "llama": {"sliding_window"},
+    "mistral": {"max_position_embeddings"},  # its window is shorter
+    "qwen2": {"sliding_window", "max_window_layers"},
+    "qwen3": {"sliding_window", "max_window_layers"},
+    "qwen3_moe": {"sliding_window", "intermediate_size"},
+    "qwen3_5_text": {
+        "num_experts_per_tok",
+        "moe_intermediate_size",
+        "shared_expert_intermediate_size",
+        "norm_topk_prob",
+    },
+    "qwen3_5_moe_text": {"intermediate_size"},
+    "gemma4_text": {"use_double_wide_mlp", "vocab_size_per_layer_input"},
+    "gemma4_unified_text": {
+        "num_experts",
+        "top_k_experts",
+        "moe_intermediate_size",
+        "num_global_key_value_heads",
+    },
+}
+# mlx-lm lists this one and never reads it.
+UNREAD = {"global_partial_rotary_factor"}
+# An older spelling counts only in a config without the newer.
+NEWER_SPELLING = {
+    "rope_theta": "rope_parameters",
+    "rope_local_base_freq": "rope_parameters",
+    "compress_rope_theta": "rope_parameters",
+    "partial_rotary_factor": "rope_parameters",
+    "full_attention_interval": "layer_types",
+    "sliding_window_pattern": "layer_types",
+    "global_head_dim": "per_layer_config",
+    "num_global_key_value_heads": "per_layer_config",
+}
+OTHER_VALUES = {
+    "is_causal": False,
+    "per_layer_config": {"1": {"intermediate_size": 8}},
+    "rope_parameters": {"rope_type": "longrope"},
+    "rope_scaling": {"rope_type": "longrope"},
+    "compress_rates": {"heavily_compressed_attention": 16},
+    "mlp_only_layers": [0],
+    "partial_rotary_factor": 0.75,
+    "max_position_embeddings": 2**21,
+    "use_bidirectional_attention": "all",
+    "full_attention_interval": 1,
+    "sliding_window_pattern": 1,
+    "num_global_key_value_heads": 4,
+    "num_nextn_predict_layers": 0,
+}
+NAMED_INSTEAD = {  # what a refusal names, where that is more to the point than the option changed
+    "rope_parameters": "longrope",
+    "rope_scaling": "longrope",
+    "num_hidden_layers": "layer_types",
+    "enable_moe_block": "num_experts",
+    "vocab_size": "vocab_size_per_layer_input",
+    "hidden_size_per_layer_input": "vocab_size_per_layer_input",
+}
+
+
+def golden_config(name):
+    return json.loads((FIXTURES / "golden" / name / "config.json").read_text())
+
+
+def options_of(model_type):
+    """Each option's default."""
+    classes = [transformers.CONFIG_MAPPING[model_type]]
+    if TYPES[model_type][1]:
+        module, name = TYPES[model_type][1].split(".")
+        classes.append(getattr(importlib.import_module(f"mlx_lm.models.{module}"), name))
+    defaults = {field.name: field.default for each in classes for field in dataclasses.fields(each)}
+    return defaults | {"is_causal": True, "per_layer_config": None}  # any config may have these
+
+
+def other_value(key, value):
+    if key in OTHER_VALUES:
+        return OTHER_VALUES[key]
+    if isinstance(value, bool):
+        return not value
+    if isinstance(value, str):
+        return "other"
+    if isinstance(value, int | float):
+        return 2 * value or 1
+    return 2
+
+
+def outcome(config):
+    """The spec, or the words of a refusal."""
+    try:
+        spec = read_config(config)
+    except StartupError as error:
+        return str(error)
+    return spec.generic.refusal if spec.generic else spec
+
+
+def is_heeded(config, key, default):
+    if key in NEWER_SPELLING:
+        config = config | {NEWER_SPELLING[key]: None}
+    before = outcome(config)
+    value = other_value(key, config.get(key, default))
+    if key.endswith("layer_types"):
+        value = ["other"] * config["num_hidden_layers"]
+    after = outcome(config | {key: value})
+    if isinstance(after, str):
+        return after != before and (key in after or NAMED_INSTEAD.get(key, key) in after)
+    return after != before
+
+
+def test_every_family_is_listed():
+    assert TYPES.keys() | WRAPPERS == FAMILIES.keys()
+
+
+@pytest.mark.parametrize("model_type", TYPES)
+def test_each_option_changes_the_model_or_is_refused_by_name(model_type):
+    config = golden_config(TYPES[model_type][0]) | {"model_type": model_type}
+    assert not isinstance(outcome(config), str)
+    options = options_of(model_type)
+    ignored = {key for key, default in options.items() if not is_heeded(config, key, default)}
+    assert ignored - NOT_IN_THE_FORWARD_PASS - UNREAD == DORMANT.get(model_type, set())
+
+
+@pytest.mark.parametrize("model_type", TYPES)
+def test_an_unknown_key_is_refused_by_name_among_the_rope_parameters_alone(model_type):
+    config = golden_config(TYPES[model_type][0]) | {"model_type": model_type}
+    notes = {"unsloth_fixed": True, "transformers.js_config": {"dtype": "q4"}}
+    assert read_config(config | notes) == read_config(config)
+    rope = config["rope_parameters"]
+    nested = [each for each in rope.values() if isinstance(each, dict)]
+    for dictionary in nested or [rope]:
+        dictionary["short_factor"] = 2.0
+        assert "short_factor=2.0" in outcome(config)
+        del dictionary["short_factor"]
