@@ -30,6 +30,7 @@ from .xla import attention as xla_attention
 from .xla import delta as xla_delta
 from .xla import experts as xla_experts
 from .xla import matmul as xla_matmul
+from .xla import sinkhorn as xla_sinkhorn
 from .xla import window as xla_window
 from .xla.delta_gates import GateWeights, Projected, Updates
 
@@ -273,6 +274,14 @@ class Kernels(NamedTuple):
                 )
                 return output
         return xla_window.window_attention(queries, rings, own, lanes, starts, sinks)
+
+    def sinkhorn(self, logits: Array, rounds: int, eps: float) -> Array:
+        """A hyper-connection's mixing matrices, from their `logits [tokens, n, n]`."""
+        if not self.uses("sinkhorn"):
+            return xla_sinkhorn.sinkhorn(logits, rounds, eps, unroll=not self.cpu)
+        from .cuda.sinkhorn import sinkhorn
+
+        return sinkhorn(logits, rounds, eps, interpret=self.interpret)
 
     def delta_rule(
         self, inputs: xla_delta.DeltaInputs, states: Array, lanes: Array

@@ -10,7 +10,6 @@ from jax import Array, lax
 from twinkv_common.model.layers import HyperConnection, HyperHead
 
 from ..kernels import Kernels
-from ..kernels.xla.sinkhorn import sinkhorn
 from ..weights.packed import Tensors
 
 
@@ -25,7 +24,7 @@ def branch(
     scale = weights[f"{spec.name}.scale"]
     scales = jnp.concatenate([jnp.full(size, scale[k]) for k, size in enumerate((n, n, n * n))])
     pre, post, comb = jnp.split(projected * scales + weights[f"{spec.name}.base"], [n, 2 * n], -1)
-    comb = sinkhorn(comb.reshape(-1, n, n), spec.rounds, spec.eps, unroll=not kernels.cpu)
+    comb = kernels.sinkhorn(comb.reshape(-1, n, n), spec.rounds, spec.eps)
     comb = comb.reshape(*x.shape[:-1], n, n)
 
     def merge(output: Array) -> Array:

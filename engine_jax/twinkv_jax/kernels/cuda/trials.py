@@ -19,6 +19,7 @@ KERNELS = (
     "grouped_matmul",
     "delta_chunks",
     "delta_decode",
+    "sinkhorn",
 )
 
 

@@ -1,0 +1,37 @@
+"""Each way of running Sinkhorn's rounds, against NumPy in float64."""
+
+import jax
+import numpy as np
+import pytest
+
+from twinkv_jax.kernels import Kernels
+
+ROUNDS = 20
+EPS = 1e-3  # large enough to show where it is added
+GPU = Kernels(cpu=False, block=64)
+
+
+def reference(logits):
+    matrices = np.exp(logits.astype(np.float64))
+    matrices = matrices / matrices.sum(-1, keepdims=True) + EPS
+    for axis in [-2] + [-1, -2] * (ROUNDS - 1):
+        matrices /= matrices.sum(axis, keepdims=True) + EPS
+    return matrices
+
+
+@pytest.mark.parametrize(
+    "kernels",
+    [
+        pytest.param(Kernels(cpu=True, block=64), id="loop"),
+        pytest.param(GPU, id="unrolled", marks=pytest.mark.slow),
+        pytest.param(
+            GPU._replace(hopper=frozenset({"sinkhorn"}), interpret=True),
+            id="hopper",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_the_matrices_are_balanced_as_by_numpy(kernels):
+    logits = 4 * np.random.default_rng(0).standard_normal((131, 4, 4), np.float32)
+    ours = jax.jit(lambda each: kernels.sinkhorn(each, ROUNDS, EPS))(logits)
+    np.testing.assert_allclose(ours, reference(logits), atol=1e-5)
