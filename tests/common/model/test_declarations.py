@@ -40,6 +40,15 @@ def test_the_exports_are_the_tensors_of_disk_format_1():
     assert {name: export.shape(tokens=34) for name, export in exports.items()} == stored
 
 
+def test_layers_whose_states_differ_in_shape_have_exports_of_their_own():
+    spec = spec_of(FIXTURES / "golden" / "qwen3")
+    usual = spec.layers[0]
+    narrow = replace(usual, mixer=replace(usual.mixer, kv_heads=1))
+    exports = replace(spec, layers=(usual, narrow, usual)).exports
+    shapes = {name: export.shape(tokens=5) for name, export in exports.items()}
+    assert shapes == {"kv": (2, 2, 5, 2, 16), "kv.1": (1, 2, 5, 1, 16)}
+
+
 @pytest.mark.parametrize(("name", "tp_size"), [("qwen3_5", 2), ("qwen3", 4), ("gemma3", 4)])
 def test_each_rank_gets_what_its_own_model_declares_and_exports_join_again(name, tp_size):
     """At four, each of the two KV heads is on two ranks."""

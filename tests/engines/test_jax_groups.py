@@ -1,0 +1,42 @@
+"""How the JAX engine cuts a model's layers into programs."""
+
+from dataclasses import replace
+from string import ascii_lowercase
+
+import pytest
+
+from tests.support.configs import CONFIG_27B
+from twinkv_common.model.families import read_config
+from twinkv_jax.layers.groups import LayerGroup, cut_into_groups
+
+LAYER = read_config(CONFIG_27B).layers[-1]
+KINDS = {
+    letter: replace(LAYER, mixer=replace(LAYER.mixer, window=1 + index))
+    for index, letter in enumerate(ascii_lowercase)
+}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "sizes", "programs"),
+    [
+        pytest.param("a" * 32, [4] * 8, 1, id="llama"),
+        pytest.param("aaab" * 16, [4] * 16, 1, id="qwen3.5"),
+        pytest.param("ab" * 12, [4] * 6, 1, id="gpt-oss"),
+        pytest.param("aaaaab" * 5, [6] * 5, 1, id="gemma 4"),
+        pytest.param("aaaab" * 3 + "ccccd" * 4, [5] * 7, 2, id="gemma 4 with shared KV"),
+        pytest.param("aab" + "cd" * 20, [3] + [4] * 10, 2, id="deepseek v4"),
+    ],
+)
+def test_groups_follow_the_pattern_of_the_layers(pattern, sizes, programs):
+    layers = tuple(KINDS[letter] for letter in pattern)
+    groups = cut_into_groups(layers)
+    assert [len(group.layers) for group in groups] == sizes
+    assert len(set(groups)) == programs
+    assert tuple(layer for group in groups for layer in layers[group.indices]) == layers
+
+
+def test_a_group_tells_the_kv_that_it_borrows_from_the_kv_that_it_makes():
+    readers = [replace(LAYER, mixer=replace(LAYER.mixer, kv_layer=index)) for index in (1, 3)]
+    group = LayerGroup.of((LAYER,) * 4 + tuple(readers), start=2, stop=6)
+    assert group.borrowed == {1}
+    assert group.own_sources == ((3, 1),)
