@@ -37,11 +37,11 @@ class Packing:
 
     @property
     def widened(self) -> "Packing":
-        """The same weights exactly, for kernels that read only 4- and 8-bit integers and FP8."""
+        """The same weights, for kernels that read only 4- and 8-bit integers, MXFP4 and FP8."""
         if self.format == AFFINE:
             return replace(self, bits=4 if self.bits <= 4 else 8)
-        if self.format == MXFP4:  # twice an E2M1 is an integer, and more kernels read those
-            return Packing(8, self.group, AFFINE)
+        if self.format == MXFP4:
+            return self
         if self.format.mlx_mode or self.format in FP8_AS_MXFP8:
             return Packing(8, self.group, FP8)
         return self

@@ -3,7 +3,7 @@
 stored                held, as `Packing.widened` says
 affine, 1 to 4 bits   4-bit integers
 affine, 5 to 8 bits   8-bit integers
-mxfp4                 8-bit integers
+mxfp4                 as stored
 nvfp4, mxfp8          FP8
 """
 
@@ -22,15 +22,9 @@ from twinkv_common.model.stored_tensors import Source, StoredTensors
 from twinkv_common.model.stored_weights import outer_scale
 
 from .files import read_tensor
-from .packed import Fp8, Packed
+from .packed import E2M1, Fp4, Fp8, Packed
 
-_E2M1_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
-_E2M1 = np.concatenate([_E2M1_MAGNITUDES, -_E2M1_MAGNITUDES])  # by its four bits
-_ZERO_LEVEL = 16  # of mxfp4 as integers. A power of two keeps the bias exact.
-_HELD_BYTES = {  # for each E2M1
-    MXFP4: (2 * _E2M1 + _ZERO_LEVEL).astype(np.uint8),
-    NVFP4: _E2M1.astype(jnp.float8_e4m3fn).view(np.uint8),
-}
+_E2M1_AS_FP8 = E2M1.astype(jnp.float8_e4m3fn).view(np.uint8)
 
 
 @jax.tree_util.register_dataclass
@@ -43,9 +37,12 @@ class MlxMatrix:
     factors: tuple[np.ndarray, ...]  # the scales, and then the biases if it is held as integers
     dtype: str = field(metadata={"static": True})  # the model's
 
-    def held(self, values: Array, *factors: Array) -> Packed | Fp8:
+    def held(self, values: Array, *factors: Array) -> Packed | Fp8 | Fp4:
         """From the widened words and the factors, once they are on the devices."""
         widened = self.packing.widened
+        if widened.format == MXFP4:
+            [scales] = factors
+            return Fp4(values, scales, dtype=self.dtype)
         if widened.format == FP8:
             [scales] = factors
             return Fp8(values, scales, dtype=self.dtype)
@@ -69,11 +66,9 @@ def _factors(
         return scales.astype(dtype), biases.astype(dtype)
     if packing.format == NVFP4:
         return (_nvfp4_scales(files, source, scales),)
-    powers = scales.view(jnp.float8_e8m0fnu).astype(np.float32)
     if packing.format == MXFP4:
-        steps = powers / 2
-        return steps.astype(dtype), (-_ZERO_LEVEL * steps).astype(dtype)
-    return (powers,)
+        return (scales,)
+    return (scales.view(jnp.float8_e8m0fnu).astype(np.float32),)
 
 
 def _nvfp4_scales(files: StoredTensors, source: Source, stored: np.ndarray) -> np.ndarray:
@@ -86,7 +81,7 @@ def _nvfp4_scales(files: StoredTensors, source: Source, stored: np.ndarray) -> n
 
 
 def widen(words: Array, packing: Packing) -> Array:
-    """The stored words as `Packed.words` or `Fp8.values`."""
+    """The stored words as `Packed.words`, `Fp4.words` or `Fp8.values`."""
     widened = packing.widened
     if widened.bits != packing.bits:
         words = _spread(words, packing)
@@ -109,8 +104,8 @@ def _spread(words: Array, packing: Packing) -> Array:
         if shift + bits > 32:
             level |= blocks[..., word + 1] << (32 - shift)
         level &= 2**bits - 1
-        if packing.format in _HELD_BYTES:
-            level = jnp.asarray(_HELD_BYTES[packing.format], jnp.uint32)[level]
+        if packing.format == NVFP4:
+            level = jnp.asarray(_E2M1_AS_FP8, jnp.uint32)[level]
         word, shift = divmod(position * held_bits, 32)
         held[word] |= level << shift
     return jnp.stack(held, -1).reshape(*words.shape[:-1], -1)

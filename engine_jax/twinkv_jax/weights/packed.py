@@ -9,8 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from twinkv_common.model.formats import AFFINE, FP8
+from twinkv_common.model.formats import AFFINE, FP8, MXFP4
 from twinkv_common.model.quantization import Packing
+
+_E2M1_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+E2M1 = np.concatenate([_E2M1_MAGNITUDES, -_E2M1_MAGNITUDES])  # by its four bits
+_E8M0_ONE = 127
 
 
 @jax.tree_util.register_dataclass
@@ -36,7 +40,17 @@ class Fp8:
     dtype: str = field(default="bfloat16", metadata={"static": True})  # the model's type
 
 
-Matrix = Array | Packed | Fp8
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Fp4:
+    """MXFP4: a weight is its group's power of two times a 4-bit float, an E2M1."""
+
+    words: Array  # [out, in / 8], the first float in the lowest bits
+    scales: Array  # [out, in / 32], in uint8: s stands for 2 ** (s - 127)
+    dtype: str = field(default="bfloat16", metadata={"static": True})  # the model's type
+
+
+Matrix = Array | Packed | Fp8 | Fp4
 Tensors = dict[str, Any]  # by name, a `Matrix` or a vector
 
 
@@ -45,6 +59,11 @@ def unpack(matrix: Matrix) -> Array:
     if isinstance(matrix, Fp8):
         groups = matrix.values.reshape(*matrix.scales.shape, -1).astype(jnp.float32)
         return jnp.reshape(groups * matrix.scales[..., None], matrix.values.shape)
+    if isinstance(matrix, Fp4):
+        codes = (matrix.words[..., None] >> _shifts(4)) & 15
+        groups = jnp.asarray(E2M1)[codes].reshape(*matrix.scales.shape, -1)
+        weights = groups * _powers_of_two(matrix.scales)[..., None]
+        return jnp.reshape(weights, (*weights.shape[:-2], -1))
     if not isinstance(matrix, Packed):
         return matrix
     levels = (matrix.words[..., None] >> _shifts(matrix.bits)) & (2**matrix.bits - 1)
@@ -67,18 +86,37 @@ def select(matrix: Matrix, index: Array) -> Matrix:
 
 
 def row_count(matrix: Matrix) -> int:
-    if isinstance(matrix, Packed | Fp8):
+    if isinstance(matrix, Packed | Fp8 | Fp4):
         return len(matrix.scales)
     return len(matrix)
 
 
 @partial(jax.jit, static_argnames="packing")
-def pack(weight: Array, packing: Packing) -> Packed | Fp8:
+def pack(weight: Array, packing: Packing) -> Packed | Fp8 | Fp4:
     """A matrix as the engine holds one of this packing."""
     packing = packing.widened
+    if packing.format == MXFP4:
+        return _pack_fp4(weight, packing)
     if packing.format == FP8:
         return _pack_fp8(weight, packing)
     return _pack_affine(weight, packing)
+
+
+def _pack_fp4(weight: Array, packing: Packing) -> Fp4:
+    groups = _grouped(weight, packing)
+    exponents = jnp.ceil(jnp.log2(jnp.abs(groups).max(-1) / _E2M1_MAGNITUDES[-1]))
+    scales = jnp.clip(exponents + _E8M0_ONE, 1, 254).astype(jnp.uint8)
+    values = groups / _powers_of_two(scales)[..., None]
+    codes = jnp.where(values < 0, jnp.uint32(8), jnp.uint32(0))
+    for midpoint in (_E2M1_MAGNITUDES[:-1] + _E2M1_MAGNITUDES[1:]) / 2:
+        codes += jnp.abs(values) > midpoint
+    words = (codes.reshape(*weight.shape[:-1], -1, 8) << _shifts(4)).sum(-1)
+    return Fp4(words, scales, dtype=weight.dtype.name)
+
+
+def _powers_of_two(scales: Array) -> Array:
+    """An E8M0 is a float32's exponent."""
+    return jax.lax.bitcast_convert_type(scales.astype(jnp.uint32) << 23, jnp.float32)
 
 
 def _pack_fp8(weight: Array, packing: Packing) -> Fp8:

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from ...cache.kv import PackedPool, Pool
-from ...weights.packed import Fp8, Matrix, Packed
+from ...weights.packed import Fp4, Fp8, Matrix, Packed
 from ..xla.delta import DeltaInputs
 
 
 def can_multiply(weight: Matrix) -> bool:
     """The kernel unpacks 32 bytes at a time, which must not straddle rows or groups."""
-    if isinstance(weight, Fp8):
+    if isinstance(weight, Fp8 | Fp4):
         return False
     if isinstance(weight, Packed):
         words_per_group = weight.words.shape[-1] // weight.scales.shape[-1]
@@ -22,7 +22,7 @@ def can_multiply(weight: Matrix) -> bool:
 
 def matmul(x: Array, weight: Matrix) -> Array:
     """`x [tokens, in]` by `weight [out, in]`, in float32."""
-    assert not isinstance(weight, Fp8)
+    assert not isinstance(weight, Fp8 | Fp4)
     if isinstance(weight, Packed):
         stored, scales, biases = weight.words, weight.scales, weight.biases
     else:

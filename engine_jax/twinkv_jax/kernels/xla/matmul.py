@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from jax import Array, lax
 
-from ...weights.packed import Fp8, Matrix, Packed, product_type, unpack
+from ...weights.packed import Fp4, Fp8, Matrix, Packed, product_type, unpack
 from .einsum import einsum
 
 
 def matmul(x: Array, weight: Matrix, weight_first: bool) -> Array:
-    if isinstance(weight, Packed | Fp8):
+    if isinstance(weight, Packed | Fp8 | Fp4):
         if len(x) == 1:  # XLA fuses this into one pass, with no unpacked copy
             return (unpack(weight) * x).sum(-1)[None]
         weight = unpack(weight).astype(product_type(weight))
