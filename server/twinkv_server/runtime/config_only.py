@@ -15,6 +15,7 @@ from ..model_files import ModelFiles, read_json
 from ..paths import expand_home
 
 _CONFIG = "config.json"
+_HEAD_KEYS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")
 
 
 def find_files(
@@ -36,7 +37,8 @@ def find_files(
 
 def declares_mtp_head(files: ModelFiles) -> bool:
     config = files.settings(_CONFIG)
-    return bool({**config, **config.get("text_config", {})}.get("mtp_num_hidden_layers"))
+    text_config = {**config, **config.get("text_config", {})}
+    return any(text_config.get(key) for key in _HEAD_KEYS)
 
 
 def _with_random_weights(spec: ModelSpec) -> ModelSpec:
