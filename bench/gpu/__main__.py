@@ -3,6 +3,7 @@
 import statistics
 import sys
 from dataclasses import replace
+from functools import partial
 
 import click
 import psutil
@@ -26,7 +27,10 @@ _LISTED_KERNELS = 20
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("--model", default="27B", type=click.Choice(list(MODELS), case_sensitive=False))
 @click.option(
-    "--format", "weights", default="fp8", type=click.Choice(list(FORMATS), case_sensitive=False)
+    "--format",
+    "weights",
+    type=click.Choice(FORMATS, case_sensitive=False),
+    help="By default fp8, or the model's only one.",
 )
 @click.option(
     "--step", "kinds", multiple=True, default=KINDS, type=click.Choice(KINDS, case_sensitive=False)
@@ -34,18 +38,22 @@ _LISTED_KERNELS = 20
 @click.option("--layers", type=click.IntRange(4), help="Only so many, for a quick look.")
 @click.option("--kernels", is_flag=True, help="List the costliest kernels of each step.")
 def main(
-    model: str, weights: str, kinds: tuple[str, ...], layers: int | None, kernels: bool
+    model: str, weights: str | None, kinds: tuple[str, ...], layers: int | None, kernels: bool
 ) -> None:
     """Time twinkv's steps on this machine's NVIDIA GPU, with random weights."""
+    formats = MODELS[model].formats
+    weights = weights or ("fp8" if "fp8" in formats else formats[0])
+    if weights not in formats:
+        raise click.BadParameter(f"{model} has {', '.join(formats)}", param_hint="--format")
     device = find_device(psutil.virtual_memory().available)
     if device.kind != "cuda":
         sys.exit("there is no CUDA device: see `twinkv doctor`, or count the steps with make h100")
     keep_compiled_programs(cache_dir() / "jax")
-    spec = replace(model_spec(model, weights, layers), mtp=True, random_weights=True)
+    spec = replace(model_spec(model, weights, layers), random_weights=True)
+    limits_on = partial(size_for, spec, lanes=LANES, speculate="auto", tp_size=MODELS[model].cards)
     try:
-        limits = size_for(spec, device.reserving(0), LANES, speculate="auto")
-        spare = device.reserving(measure_workspace(spec, limits))
-        limits = size_for(spec, spare, LANES, speculate="auto")
+        workspace = measure_workspace(spec, limits_on(device.reserving(0)))
+        limits = limits_on(device.reserving(workspace))
     except StartupError as error:
         sys.exit(str(error))
     driver = Driver(spec, limits)

@@ -20,6 +20,7 @@ class Driver:
         self._engine = JaxEngine([], spec, limits)
         self._limits = limits
         self._vocab = spec.vocab
+        self._has_head = spec.mtp
         self._sequences: list[int] = []
 
     def holds(self, step: Step) -> bool:
@@ -55,13 +56,17 @@ class Driver:
         engine.result()
 
     def _verify(self, count: int) -> None:
-        """A draft by the MTP head, and its check."""
+        """A draft, by the MTP head if there is one, and its check."""
         engine = self._engine
         pending = dict(enumerate(self._tokens(self._step.rows)))
         for _ in range(count):
+            if self._has_head:
+                drafts = engine.draft(pending)
+            else:
+                drafts = {lane: self._tokens(self._limits.head_draft) for lane in pending}
             rows = [
                 Row(lane, [pending[lane], *draft], sample=True, drafted=len(draft))
-                for lane, draft in engine.draft(pending).items()
+                for lane, draft in drafts.items()
             ]
             samples = dict(zip((row.lane for row in rows), run_step(engine, rows), strict=True))
             engine.commit({lane: len(each) for lane, each in samples.items()})

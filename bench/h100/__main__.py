@@ -4,13 +4,13 @@ import math
 import sys
 from collections import Counter as Tally
 from collections.abc import Hashable, Iterator
-from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 import click
 import jax
 
+from twinkv_common.model.sizing import show_bytes
 from twinkv_common.model.spec import ModelSpec
 from twinkv_jax.dry_run import Call
 from twinkv_jax.workspace import Memory, step_bytes
@@ -19,12 +19,12 @@ from . import hlo
 from .counting import Cost, Counter
 from .models import FORMATS, MODELS, model_spec
 from .steps import KINDS, STEPS, AbstractEngine, Step
-from .target import BYTES_PER_SECOND, CARDS
+from .target import BYTES_PER_SECOND, MEMORY_BYTES
 from .tensor_parallel import stray_exchanges
 
 _KINDS = (*KINDS, "tensor-parallel")
 
-_MOST_BYTES = 1.25  # times the least
+_MOST_BYTES = 1.25  # times the least, for a model on one card
 _MOST_KERNELS_IN_27B = {"decode": 1200, "prefill": 4000}
 
 # The model of a step's time.
@@ -32,7 +32,7 @@ _FLOPS_PER_SECOND = 600e12
 _KERNEL_SECONDS = 2e-6
 _WAIT_SECONDS = 20e-6
 
-_COLUMNS = "{:34} {:>8} {:>6} {:>8} {:>8} {:>8} {:>10} {:>16} {:>11}"
+_COLUMNS = "{:40} {:>8} {:>6} {:>8} {:>8} {:>8} {:>10} {:>16} {:>11}"
 
 
 class Compiled(NamedTuple):
@@ -110,16 +110,19 @@ def _misses(model: str, engine: AbstractEngine, step: Step, outcome: Outcome) ->
         if cost.host_waits > 1:
             yield f"{cost.host_waits} host waits"
         ratio = cost.nbytes / engine.least_bytes(step)
-        if ratio > _MOST_BYTES:
+        if ratio > _MOST_BYTES and engine.limits.tp_size == 1:
             yield f"{ratio:.2f} times the least bytes"
     if model == "27B" and cost.kernels > _MOST_KERNELS_IN_27B.get(step.kind, math.inf):
         yield f"{cost.kernels} kernels"
     if outcome.temporary_bytes > engine.workspace_bytes:
         yield f"{outcome.temporary_bytes >> 20} MiB of temporaries"
+    if engine.resident_bytes + outcome.temporary_bytes > MEMORY_BYTES:
+        yield f"{show_bytes(engine.resident_bytes + outcome.temporary_bytes)} on a card"
 
 
-def _check_exchanges(name: str, spec: ModelSpec) -> list[str]:
-    strays = stray_exchanges(spec)
+def _check_exchanges(name: str, spec: ModelSpec, cards: int) -> list[str]:
+    name = f"{name} on {cards} cards"
+    strays = stray_exchanges(spec, cards)
     print(f"{name}: {'; '.join(strays) or 'only activations and logits are exchanged'}")
     return [f"{name}: {stray}" for stray in strays]
 
@@ -178,6 +181,10 @@ def main(
 ) -> None:
     """Compile twinkv's steps for an H100, with no GPU. With no choice, all of them."""
     steps = [step for step in STEPS if step.kind in kinds and rows in (None, step.rows)]
+    chosen = [(name, each) for name in models for each in MODELS[name].formats if each in formats]
+    if not chosen:
+        offered = "; ".join(f"{name} has {', '.join(MODELS[name].formats)}" for name in models)
+        raise click.BadParameter(offered, param_hint="--format")
     if dump:
         dump = dump.expanduser()
         try:
@@ -198,14 +205,16 @@ def main(
     )
     print(_COLUMNS.format("", *heads))
     missed = []
-    for model, weights in product(models, formats):
+    for model, weights in chosen:
         name = f"{model} {weights}"
-        engine = AbstractEngine(model_spec(model, weights, layers), hopper=not fallback)
+        spec = model_spec(model, weights, layers)
+        engine = AbstractEngine(spec, MODELS[model].cards, hopper=not fallback)
         compiler = Compiler()
         limits = engine.default_limits
         print(
             f"{name} starts with {limits.lanes} lanes, a context of {limits.ctx} tokens"
-            f" and a cache of {limits.cache_tokens}"
+            f" and a cache of {limits.cache_tokens}, in {limits.tp_size} x"
+            f" {show_bytes(engine.resident_bytes)}"
         )
         for step in steps:
             outcome = _count(engine, compiler, step)
@@ -218,7 +227,7 @@ def main(
                 path = dump / f"{model}-{weights}-{step.kind}-{step.rows}.hlo"
                 path.write_text("\n".join(each.text for each, _ in outcome.compiled))
         if "tensor-parallel" in kinds and not fallback:
-            missed += _check_exchanges(f"{name} on {CARDS} cards", engine.spec)
+            missed += _check_exchanges(name, spec, MODELS[model].most_cards)
     if missed and not fallback and not layers:
         sys.exit("past the budgets:\n  " + "\n  ".join(missed))
 

@@ -7,9 +7,11 @@ from typing import Literal, NamedTuple
 
 from twinkv_common.engine import FROM_HEAD, Row, Sampling
 from twinkv_common.model.default_lanes import default_lanes
-from twinkv_common.model.layers import Experts
-from twinkv_common.model.sizing import Device, Limits, size_for
+from twinkv_common.model.layers import Experts, MlpAndExperts
+from twinkv_common.model.sharding import Sharding
+from twinkv_common.model.sizing import Device, Limits, resident_bytes, size_for
 from twinkv_common.model.spec import ModelSpec
+from twinkv_common.model.support import Kind
 from twinkv_jax.dry_run import Call, DryEngine
 from twinkv_jax.kernels import Kernels
 from twinkv_jax.kernels.cuda.trials import KERNELS
@@ -51,10 +53,12 @@ class Recorded(NamedTuple):
 
 
 class AbstractEngine:
-    """A model with its MTP head, sized as `twinkv serve` would size it on an H100."""
+    """A model, sized as `twinkv serve` would size it on so many H100s. Counts are for one card."""
 
-    def __init__(self, spec: ModelSpec, hopper: bool) -> None:
-        self.spec = replace(spec, mtp=True)
+    def __init__(self, spec: ModelSpec, cards: int, hopper: bool) -> None:
+        self.spec = spec
+        self._cards = cards
+        self._local = Sharding(spec, cards).local
         self.limits = self._limits(LANES, workspace=0)
         kernels = Kernels.plain_gpu(self.limits)
         if hopper:
@@ -77,7 +81,8 @@ class AbstractEngine:
         return Recorded(mesh.calls, len(mesh.waits))
 
     def _limits(self, lanes: int, workspace: int) -> Limits:
-        return size_for(self.spec, DEVICE.reserving(workspace), lanes, speculate="auto")
+        device = DEVICE.reserving(workspace)
+        return size_for(self.spec, device, lanes, speculate="auto", tp_size=self._cards)
 
     def _rows(self, step: Step) -> list[Row]:
         lanes = range(step.rows)
@@ -85,8 +90,13 @@ class AbstractEngine:
             return [Row(lane, (), sample=True, chained=True) for lane in lanes]
         if step.kind == "prefill":
             return [Row(0, [0] * self.limits.chunk, sample=True)]
-        draft = [FROM_HEAD] * self.limits.head_draft
+        draft = [FROM_HEAD if self.spec.mtp else 0] * self.limits.head_draft
         return [Row(lane, [0, *draft], sample=True, drafted=len(draft)) for lane in lanes]
+
+    @property
+    def resident_bytes(self) -> int:
+        """The weights, the lanes and the default cache."""
+        return resident_bytes(self.spec, self.default_limits)
 
     def tokens(self, step: Step) -> int:
         """In each row."""
@@ -100,17 +110,18 @@ class AbstractEngine:
         return Load(rows=step.rows, context=step.context, experts=experts)
 
     def least_bytes(self, step: Step) -> int:
-        """The weights that are needed and the live KV once, and each lane's state in and out."""
+        """The weights that are needed, the live KV and the windows once, and recurrences twice."""
+        spec = self._local
         itemsize = self.limits.itemsize
         tokens = step.rows * self.tokens(step)
-        output = self._weight_bytes("lm_head.", tokens)
+        output = self._weight_bytes("embed_tokens." if spec.tied else "lm_head.", tokens)
         least = self._weight_bytes("layers.", tokens) + output
         tokens_cached = step.rows * step.context
-        layers_kv = replace(self.spec, mtp=False).token_bytes(itemsize)
+        layers_kv = replace(spec, mtp=False).token_bytes(itemsize)
         least += tokens_cached * layers_kv
-        least += step.rows * 2 * self.spec.checkpoint_bytes(itemsize)
-        if step.kind == "verify":  # each drafted token takes a pass through the head
-            head_kv = tokens_cached * (self.spec.token_bytes(itemsize) - layers_kv)
+        least += step.rows * (spec.checkpoint_bytes(itemsize) + self._rewritten_bytes())
+        if step.kind == "verify" and spec.mtp:  # each drafted token takes a pass through the head
+            head_kv = tokens_cached * (spec.token_bytes(itemsize) - layers_kv)
             head = self._weight_bytes("mtp.", step.rows) + head_kv + output
             least += self.limits.head_draft * head
         return int(least)
@@ -120,26 +131,37 @@ class AbstractEngine:
         weights = sum(self._weights_read("layers.", tokens=1).values())
         return int(2 * weights * step.rows * self.tokens(step))
 
+    def _rewritten_bytes(self) -> int:
+        """A step writes all of a lane's recurrent state, but only its own tokens of a window."""
+        return sum(
+            state.nbytes(self.limits.itemsize)
+            for layer in self._local.layers
+            if layer.mixer.kind is Kind.GATED_DELTA
+            for state in layer.states.values()
+        )
+
     def _weight_bytes(self, prefix: str, tokens: int) -> float:
         itemsize = self.limits.itemsize
         total = 0.0
         for name, count in self._weights_read(prefix, tokens).items():
-            packing = self.spec.packings.get(name)
-            inputs = self.spec.weights[name].shape[-1]
+            packing = self._local.packings.get(name)
+            inputs = self._local.weights[name].shape[-1]
             total += count * (packing.bytes_per_weight(itemsize, inputs) if packing else itemsize)
         return total
 
     def _weights_read(self, prefix: str, tokens: int) -> dict[str, float]:
         counts: dict[str, float] = {}
-        for name, weight in self.spec.weights.items():
-            if name.startswith(prefix):
+        for name, weight in self._local.weights.items():
+            if name.startswith(prefix) and weight.role != "indices":
                 counts[name] = math.prod(weight.shape)
-                if ".switch_mlp." in name:
+                if weight.role == "matrix" and len(weight.shape) == 3:  # a stack of experts
                     counts[name] *= self._experts_chosen(tokens) / weight.shape[0]
         return counts
 
     def _experts_chosen(self, tokens: int) -> float:
         experts = self.spec.layers[0].feed_forward
+        if isinstance(experts, MlpAndExperts):
+            experts = experts.experts
         if not isinstance(experts, Experts):
             return 0
         return experts.count * (1 - (1 - experts.active / experts.count) ** tokens)
