@@ -76,6 +76,7 @@ class Layout:
     # Patterns in declared names, of matrices that the makers' packed releases leave unpacked.
     unpacked: tuple[str, ...] = ()
     head_matrix: str = "mtp.fc.weight"  # files that have this declared weight have an MTP head
+    packed_head: bool = False  # whether packed releases pack that head as they do the layers
 
     def declared_name(self, stored: str) -> str:
         """One expert's tensor keeps its number, as in `switch_mlp.up_proj.7.weight`."""

@@ -92,11 +92,10 @@ class Quantization:
         exceptions = {layout.declared_name(name): packing for name, packing in self.exceptions}
         packings = {}
         for name, weight in weights.items():
-            holders = layout.holders(name)
-            own = [exceptions[holder] for holder in holders if holder in exceptions]
+            own = [exceptions[holder] for holder in layout.holders(name) if holder in exceptions]
             if own and weight.role == "matrix":
                 packing = own[0]
-            elif not weight.packable or any(self._skips(each, layout) for each in holders):
+            elif not self._may_pack(name, weight, layout):
                 packing = None
             elif self.experts and _STACK in name:
                 packing = self.experts
@@ -105,6 +104,12 @@ class Quantization:
             if packing and packing.fits(weight.shape[-1]):
                 packings[name] = packing
         return packings
+
+    def _may_pack(self, name: str, weight: Weight, layout: Layout) -> bool:
+        packable = weight.packable
+        if name.startswith("mtp.") and self.stored and layout.packed_head:
+            packable = weight.role == "matrix" and not weight.float32
+        return packable and not any(self._skips(each, layout) for each in layout.holders(name))
 
     def _skips(self, name: str, layout: Layout) -> bool:
         if self.usual.format.mlx_mode and not self.skipped:  # MLX's tools pack all that they can
