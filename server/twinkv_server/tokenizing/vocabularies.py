@@ -14,7 +14,8 @@ from twinkv_common.errors import StartupError
 from ..model_files import read_text
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
-_MARKUP = re.compile(r"<.+>|\[.+\]")
+# DeepSeek's mark of a call stands inside a tag, between full-width bars.
+_MARKUP = re.compile(r"<.+>|\[.+\]|\uff5c.+\uff5c")
 _CHAT_MARKER = re.compile(r"<\|.+\|>")
 _BYTE_PIECE = re.compile(r"<0x(?P<hex>[0-9A-F]{2})>")
 
