@@ -103,7 +103,10 @@ class ReplyGrammar:
             return [calls]
         if allows_text:
             return [f"{self._lark.text_until(dialect.opener)} {calls}", ANY_TEXT]
-        return [f"{self._lark.literal(dialect.opener)} {calls}"]
+        opener = self._lark.literal(dialect.opener)
+        if dialect.before_opener:
+            opener = f"({self._lark.literal(dialect.before_opener)})? {opener}"
+        return [f"{opener} {calls}"]
 
     def _calls(self, dialect: Dialect) -> str:
         """Everything that follows the first opener."""

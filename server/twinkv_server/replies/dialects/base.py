@@ -35,6 +35,8 @@ class Dialect(ABC):
     allows_parallel_calls = True
     # Whether a reply that starts with a brace may be a call, with no opener.
     opener_is_optional = False
+    # The layout that its models write before the opener, even if no text precedes it.
+    before_opener = ""
     # What stands between the opener and a group's first call.
     after_opener = ""
     # The layout between a group's last call and `closer`.

@@ -24,6 +24,8 @@ _BEFORE_JSON = '" string="false">'
 
 
 class Dsml(TaggedDialect):
+    before_opener = "\n\n"
+
     def __init__(self, space: str, outer_tag: str) -> None:
         """Versions differ in the outer tag's name, and in a space before the name of every tag."""
         prefix = _DSML + space
@@ -57,5 +59,6 @@ class Dsml(TaggedDialect):
         )
         head = lark.literal(f'\n{self.tags.call_start}{name}">\n')
         parameters = parameters_grammar(lark, tags, schema, strict)
+        blank_line = lark.literal("\n")  # which DeepSeek writes in a call with no parameters
         tail = lark.literal(self.tags.call_end)
-        return f"{head} {parameters} {tail}"
+        return f"{head} {parameters} ({blank_line})? {tail}"
