@@ -30,7 +30,8 @@ def test_the_readme_example_runs(way, tmp_path, capsys):
             run(scripts / "pip", "wheel", "--quiet", "--no-deps", clone, cwd=tmp_path)
             [source] = tmp_path.glob("*.whl")
         run(scripts / "pip", "install", "--quiet", source)
-        assert list(scripts.parent.glob("lib/*/site-packages/twinkv_server/**/page.html.jinja"))
+        for name in ("page.html.jinja", "deepseek_v4.jinja"):
+            assert list(scripts.parent.glob(f"lib/*/site-packages/twinkv_server/**/{name}"))
         arguments = [scripts / "twinkv", "serve"]
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     with command(arguments, tmp_path / "log", cwd=tmp_path) as server:

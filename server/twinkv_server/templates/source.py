@@ -15,12 +15,13 @@ from ..model_files import ModelFiles, read_text
 
 log = logging.getLogger("twinkv")
 
+BUNDLED = Path(__file__).parent / "bundled"  # each file is named after a `model_type`
 _JINJA_TAG = re.compile(r"\{[{%#]")
 _TEMPLATE_KEY = re.compile(r"""\bchat_template\W?\s*:|["']template["']\s*:""")
 
 
 def template_source(files: ModelFiles, override: Path | None) -> str | None:
-    """The template in `override`, or else the model's own, if it has one."""
+    """The template in `override`, or else the model's own, or else twinkv's for its family."""
     if override:
         return read_template(override)
     path = files.folder / "chat_template.jinja"
@@ -30,6 +31,14 @@ def template_source(files: ModelFiles, override: Path | None) -> str | None:
         templates = _by_name(files.settings(name).get("chat_template"))
         if "default" in templates:
             return templates["default"]
+    return _bundled_template(files.settings("config.json").get("model_type"))
+
+
+def _bundled_template(model_type: object) -> str | None:
+    for path in BUNDLED.glob("*.jinja"):
+        if path.stem == model_type:
+            log.info("this model has no chat template, so twinkv's own for %s is used", path.stem)
+            return read_text(path)
     return None
 
 

@@ -1,4 +1,4 @@
-"""Every chat template that trl ships takes any history, and loses or repeats none of it."""
+"""Every template that trl or twinkv ships takes any history, and loses or repeats none of it."""
 
 import re
 from itertools import product
@@ -15,6 +15,7 @@ from twinkv_common.history.report import Outcome
 from twinkv_common.history.turn import Reply, Turn
 from twinkv_server.templates.renderer import RequestRenderer
 from twinkv_server.templates.repair import pair_results
+from twinkv_server.templates.source import BUNDLED
 from twinkv_server.templates.template import ChatTemplate
 
 # These are of vision models, and take a message's content only as a list of parts.
@@ -50,7 +51,8 @@ NEEDS_REASONING = """\
 {%- for m in messages %}
   {%- if m.role == "assistant" %}{{ m.reasoning_content + "|" }}{% endif %}{{ m.content }}</s>
 {%- endfor %}"""
-SOURCES = PUBLISHED | {"like-mistral": LIKE_MISTRAL, "needs-reasoning": NEEDS_REASONING}
+OURS = {path.stem: path.read_text("utf-8") for path in BUNDLED.glob("*.jinja")}
+SOURCES = PUBLISHED | OURS | {"like-mistral": LIKE_MISTRAL, "needs-reasoning": NEEDS_REASONING}
 TOOL = {
     "type": "function",
     "function": {
