@@ -34,5 +34,7 @@ SUPPORT = Support(
 
 # A generic model declares no layers or formats, since mlx-lm's own code loads and runs it.
 GENERIC_SUPPORT = Support(
-    kinds=frozenset(), formats=frozenset(), features=frozenset({Feature.FLOAT16})
+    kinds=frozenset(),
+    formats=frozenset(),
+    features=frozenset({Feature.DISK_CACHE, Feature.LOOKAHEAD, Feature.FLOAT16}),
 )

@@ -27,6 +27,8 @@ def precision(spec: ModelSpec, limits: Limits, device: str) -> str:
         parts.append("mtp")
     if spec.loaded_head and spec.loaded_head.offset_in_files:
         parts.append("head with offsets")  # its KV differs if the norms' 1 is added again
+    if spec.generic:
+        parts.append(spec.generic.code)
     if limits.deterministic:
         # Another device, or other shapes, would give other bits.
         if limits.tp_size > 1:

@@ -55,7 +55,8 @@ class Backend:
     def support_for(self, spec: ModelSpec) -> Support:
         """The declaration of the engine that `load` makes for this model."""
         if spec.generic and self.generic:
-            return self.generic.support
+            support = self.generic.support
+            return replace(support, features=support.features - spec.generic.lacking)
         return self.support
 
     def engine_name(self, spec: ModelSpec) -> str:
@@ -114,14 +115,15 @@ def _has_metal() -> bool:
 def _mlx() -> Backend:
     from twinkv_mlx.device import find_device, peak_bytes
     from twinkv_mlx.engine import MlxEngine
-    from twinkv_mlx.generic import GenericEngine, measure
+    from twinkv_mlx.generic.engine import GenericEngine
+    from twinkv_mlx.generic.measuring import measure
     from twinkv_mlx.ranks import Leader, follow, is_follower
     from twinkv_mlx.support import GENERIC_SUPPORT, SUPPORT
     from twinkv_mlx.workspace import metal_workspace
 
     def load(files: list[Path], spec: ModelSpec, limits: Limits) -> Engine:
         if spec.generic:
-            # It is only a `BasicEngine`, and start-up turns off whatever would call the rest.
+            # It has no drafts or slides, and start-up turns off whatever would call for them.
             basic: BasicEngine = GenericEngine(files, spec, limits)
             return cast(Engine, basic)
         if limits.tp_size > 1:

@@ -294,11 +294,17 @@ def _log_warnings(
             log.warning("the cache holds under two contexts, so no cut is prepared while idle")
         if limits.slides:
             log.warning("the cache holds under two contexts, so a slide may have to recompute")
-    if model.spec.generic:
-        log.warning("%s by twinkv's own %s code", model.spec.generic.refusal, backend.name)
+    generic = model.spec.generic
+    if generic:
+        log.warning("%s by twinkv's own %s code", generic.refusal, backend.name)
+        if generic.lacking:
+            turned_off = _listed(sorted(generic.lacking))
+            log.warning("this model goes without %s, as %s", turned_off, generic.why_lacking)
     if model.spec.random_weights:
         log.warning("the weights are random, so replies are noise, and nothing is saved to disk")
     present = backend.support_for(model.spec).features | _UNLISTED_FEATURES
+    if generic:
+        present |= generic.lacking  # which have had a warning of their own
     lacking = [str(feature) for feature in Feature if feature not in present]
     if lacking:
         engine = backend.engine_name(model.spec)
