@@ -115,16 +115,17 @@ def find_model(settings: Settings, backend: Backend) -> ModelFiles:
 def choose_drafts(settings: Settings, files: ModelFiles) -> tuple[list[Path], bool]:
     """The weight files, and whether drafts come from an MTP head in them."""
     weights: list[Path] = []
+    layout = files.spec.layout
     if files.spec.random_weights:
         stored = _has_random_mtp_head(settings, files)
     elif settings.mtp_head:
-        head = head_file(settings.mtp_head)
-        stored = holds_mtp_head(head)
+        head = head_file(settings.mtp_head, layout)
+        stored = holds_mtp_head(head, layout)
         if stored and files.spec.mtp_head:  # else it is refused below, before the download
             weights = [*files.weights(), head]
     else:
         weights = files.weights()
-        stored = any(holds_mtp_head(path) for path in weights)
+        stored = any(holds_mtp_head(path, layout) for path in weights)
     if stored and files.spec.mtp_head:
         drafts = speculates(settings.speculate, settings.deterministic)
         return weights, drafts and settings.speculate != "ngram"
@@ -139,15 +140,16 @@ def expects_mtp_head(settings: Settings, files: ModelFiles) -> bool:
         return _has_random_mtp_head(settings, files)
     if not settings.mtp_head:
         return files.spec.mtp_head is not None and files.lists_mtp_head()
-    if not files.spec.mtp_head or not holds_mtp_head(head_file(settings.mtp_head)):
+    layout = files.spec.layout
+    if not files.spec.mtp_head or not holds_mtp_head(head_file(settings.mtp_head, layout), layout):
         raise _no_head(settings, files)
     return True
 
 
 def _no_head(settings: Settings, files: ModelFiles) -> StartupError:
     return StartupError(
-        f"{settings.mtp_head or files.name} has no Qwen3.5 MTP head (MLX conversions drop it):"
-        " use --speculate ngram, or give the head's own file or folder as --mtp-head"
+        f"{settings.mtp_head or files.name} has no MTP head that twinkv runs (MLX conversions drop"
+        " it): use --speculate ngram, or give the head's own file or folder as --mtp-head"
     )
 
 
@@ -157,8 +159,7 @@ def _has_random_mtp_head(settings: Settings, files: ModelFiles) -> bool:
     declared = declares_mtp_head(files) and files.spec.mtp_head is not None
     if settings.speculate == "mtp" and not declared:
         raise StartupError(
-            f"{files.source} declares no Qwen3.5 MTP head (mtp_num_hidden_layers):"
-            " use --speculate ngram"
+            f"{files.source} declares no MTP head that twinkv runs: use --speculate ngram"
         )
     return declared
 

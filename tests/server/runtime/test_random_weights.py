@@ -80,7 +80,7 @@ def test_there_is_an_mtp_head_if_the_config_declares_one(folder, declared):
     [
         (["--backend", "mlx"], "the mlx engine cannot make --random-weights"),
         (["--backend", "jax", "--mtp-head", "head"], "drop --mtp-head"),
-        (["--backend", "jax", "--speculate", "mtp"], "declares no Qwen3.5 MTP head"),
+        (["--backend", "jax", "--speculate", "mtp"], "declares no MTP head"),
     ],
 )
 def test_what_cannot_go_with_it_is_refused(folder, flags, cause):
