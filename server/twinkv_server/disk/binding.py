@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from twinkv_common.model.layers import Attention
 from twinkv_common.model.packed_kv import has_packed_kv
 from twinkv_common.model.sizing import Limits
 from twinkv_common.model.spec import ModelSpec
@@ -27,6 +28,10 @@ def precision(spec: ModelSpec, limits: Limits, device: str) -> str:
         parts.append("mtp")
     if spec.loaded_head and spec.loaded_head.offset_in_files:
         parts.append("head with offsets")  # its KV differs if the norms' 1 is added again
+    # States that were saved without one of these options in force are wrong for the same files.
+    mixers = (layer.mixer for layer in spec.all_layers)
+    rotations = {mixer.rope.disk_key for mixer in mixers if isinstance(mixer, Attention)}
+    parts += sorted(rotations - {""})
     if spec.generic:
         parts.append(spec.generic.code)
     if limits.deterministic:

@@ -1,14 +1,16 @@
 """States in 8 bits and in float16 come back from disk, and only to a server of that precision."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.support.models import HYBRID
+from tests.support.models import FIXTURES, HYBRID
 from tests.support.serving import reply_of, serving, system, user
 from tests.support.turns import GO, reminded
+from twinkv_common.model.families import read_config
 from twinkv_common.model.packed_kv import with_packed_kv
 from twinkv_common.model.sizing import Device, size_for
 from twinkv_server.disk.binding import precision
@@ -85,3 +87,24 @@ def test_each_precision_has_a_key_of_its_own():
     assert key(spec, "float16") == "float16, mtp"
     assert key(with_packed_kv(spec), "bfloat16") == "bfloat16, 8-bit KV, mtp"
     assert key(replace(spec, mtp_head=offset_head), "float32") == "float32, mtp, head with offsets"
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize(
+    ("change", "key"),
+    [
+        ({"rope_traditional": False}, "bfloat16"),
+        ({"rope_parameters": YARN}, "bfloat16"),
+        ({"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0}}, "bfloat16"),
+        ({"rope_parameters": YARN | {"mscale": 0.7, "attention_factor": 1.2}}, "bfloat16"),
+        ({"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}, "bfloat16, mscale"),
+        ({"rope_traditional": True}, "bfloat16, rope_traditional"),
+    ],
+)
+def test_a_rotation_changes_the_key_only_if_saved_states_may_lack_it(change, key):
+    """Released versions wrote "bfloat16" for all of these, and computed the last two wrongly."""
+    config = json.loads((FIXTURES / "golden" / "llama" / "config.json").read_text())
+    spec = read_config(config | change)
+    assert precision(spec, size_for(spec, Device("cpu", "", 2**34), 1, "bfloat16"), "") == key
