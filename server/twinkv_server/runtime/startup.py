@@ -88,12 +88,7 @@ def find_model(settings: Settings, backend: Backend) -> ModelFiles:
             f"the {backend.name} engine cannot make --random-weights: drop it, or use --backend jax"
         )
     if spec.generic:
-        if not backend.generic:
-            raise StartupError(
-                f"{spec.generic.refusal} by the {backend.name} engine: use a Llama, Mistral, Qwen"
-                " or Gemma 3 model, or --backend mlx"
-            )
-        spec = backend.generic.measure(files.folder, spec)
+        spec = _measure_generic(backend, files)
     spec = replace(spec.quantized(settings.quantize), widened=backend.support.widens_weights)
     _check_layers_and_formats(backend, spec)
     if settings.kv_bits:
@@ -110,6 +105,21 @@ def find_model(settings: Settings, backend: Backend) -> ModelFiles:
     if settings.tensor_parallel > 1:
         backend.require(Feature.TENSOR_PARALLEL, "--tensor-parallel", spec)
     return replace(files, spec=spec)
+
+
+def _measure_generic(backend: Backend, files: ModelFiles) -> ModelSpec:
+    assert files.spec.generic
+    refusal = files.spec.generic.refusal
+    if not backend.generic:
+        raise StartupError(
+            f"{refusal} by the {backend.name} engine: use another model, or --backend mlx, which"
+            " also runs whatever mlx-lm does"
+        )
+    try:
+        return backend.generic.measure(files.folder, files.spec)
+    except StartupError as error:
+        # The first cause may be one option of a family that mlx-lm does not have at all.
+        raise StartupError(f"{refusal} by twinkv's own code, and {error}") from error
 
 
 def choose_drafts(settings: Settings, files: ModelFiles) -> tuple[list[Path], bool]:
