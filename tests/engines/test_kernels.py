@@ -7,6 +7,7 @@ import pytest
 from tests.support.attention import attend, random_sinks
 from tests.support.engine_checks import worst_error
 from tests.support.models import CACHE_DIR, load_engine, source_of
+from twinkv_common.model.formats import MXFP4
 from twinkv_common.model.quantization import Packing
 from twinkv_jax.cache.pool import PAGE, KvPool
 from twinkv_jax.kernels import Kernels, cpu
@@ -26,7 +27,9 @@ def built():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("packing", [None, Packing(8, 32), Packing(4), Packing(4, 128)])
+@pytest.mark.parametrize(
+    "packing", [None, Packing(8, 32), Packing(4), Packing(4, 128), Packing(4, 32, MXFP4)]
+)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_matmul(kind, packing, dtype):
     weight = jnp.array(rng.normal(size=(53, 256)), dtype)

@@ -9,17 +9,24 @@ import pytest
 
 from tests.support.configs import CONFIG_35B
 from twinkv_common.model.families import read_config
-from twinkv_common.model.formats import AWQ, FP8, GPTQ, MXFP8, WHOLE_ROW
+from twinkv_common.model.formats import AWQ, FP8, GPTQ, MXFP4, MXFP8, WHOLE_ROW
+from twinkv_common.model.layers import ClampedSwiglu
 from twinkv_common.model.quantization import Packing, Quantization
 from twinkv_jax.kernels import Kernels
 from twinkv_jax.kernels.cuda import grouped_matmul, packed_matmul, product
-from twinkv_jax.kernels.cuda.product_trial import random_matrix, random_mlp, random_tokens
-from twinkv_jax.kernels.mlp import ACTIVATIONS
-from twinkv_jax.weights.packed import Fp8, Packed
+from twinkv_jax.kernels.cuda.product_trial import (
+    random_biases,
+    random_matrix,
+    random_mlp,
+    random_tokens,
+)
+from twinkv_jax.kernels.mlp import ACTIVATIONS, activation_function
+from twinkv_jax.weights.packed import Fp4, Fp8, Packed
 
 HOPPER = Kernels(False, 128, hopper=frozenset({"packed_matmul", "grouped_matmul"}), interpret=True)
 FOUR_BITS = Packing(4)
 BLOCK_FP8 = Packing(8, 128, FP8)
+FP4 = Packing(4, 32, MXFP4)
 
 
 def slow(*values):
@@ -32,6 +39,11 @@ def rounded(array):
 
 def dense(matrix):
     """The weights as the tensor cores get them."""
+    if isinstance(matrix, Fp4):
+        pairs = np.asarray(matrix.words).view(np.uint8)
+        codes = np.stack([pairs % 16, pairs // 16], -1).reshape(*pairs.shape[:-1], -1)
+        scales = np.asarray(matrix.scales).view(jnp.float8_e8m0fnu).astype(np.float64)
+        return codes.view(jnp.float4_e2m1fn).astype(np.float64) * scales.repeat(32, -1)
     if isinstance(matrix, Fp8):
         levels, biases = np.asarray(matrix.values), np.zeros(matrix.scales.shape)
     elif isinstance(matrix, Packed):
@@ -67,6 +79,10 @@ def assert_rounds_to(ours, expected):
         slow(Packing(8, 128, GPTQ), 32, 128, 2048),
         slow(Packing(8, WHOLE_ROW, FP8), 5, 64, 192),
         slow(Packing(8, 32, MXFP8), 5, 64, 192),
+        slow(FP4, 5, 64, 2880),
+        slow(FP4, 130, 128, 512),
+        slow(FOUR_BITS, 3, 64, 2112),
+        slow(BLOCK_FP8, 33, 64, 576),
         slow(FOUR_BITS, 2304, 1024, 128),
     ],
 )
@@ -144,6 +160,25 @@ def test_experts_read_only_those_that_are_chosen(kernels, packing, case):
         assert_rounds_to(ours, np.array(expected))
     else:  # it does not round the same values
         np.testing.assert_allclose(ours, expected, atol=0.15)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", [HOPPER, Kernels(False, 128)], ids=["hopper", "xla"])
+@pytest.mark.parametrize("case", ["shared experts", "a second tile"])
+def test_fp4_experts_with_biases_and_a_clamp(kernels, case):
+    chosen = np.array(CHOICES[case], np.int32)
+    x = random_tokens(len(chosen), 192)
+    stacks = random_mlp(192, 128, FP4, stack=(6,))._replace(biases=random_biases(6, 128))
+    assert grouped_matmul.serves(stacks)
+    gate, up, down = (dense(stack)[chosen] for stack in stacks[:3])
+    gate_bias, up_bias = (rounded(bias)[chosen] for bias in stacks.biases)
+    gates = np.minimum(np.einsum("tw,tauw->tau", rounded(x), gate) + gate_bias, 1.5)
+    ups = np.clip(np.einsum("tw,tauw->tau", rounded(x), up) + up_bias, -1.5, 1.5)
+    hidden = gates / (1 + np.exp(-1.702 * gates)) * (ups + 1)
+
+    activation = activation_function(ClampedSwiglu(limit=1.5, alpha=1.702, up_offset=1))
+    ours = kernels.experts(x, jnp.array(chosen), stacks, activation)
+    assert_rounds_to(ours, np.einsum("tau,tawu->taw", rounded(hidden), down))
 
 
 @pytest.mark.slow

@@ -5,16 +5,31 @@
 //   scales  [rows, groups] in float32 or bfloat16, read only for packed words
 //   biases  as scales; a packed weight stands for level * scale + bias
 //   out     [tokens, rows]
+//
+// Scales in uint8 mark MXFP4, where a weight is a 4-bit float times 2 ** (scale - 127).
 
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "buffers.h"
 #include "thread_pool.h"
 #include "vectors.h"
 
 namespace {
+
+using PowerOfTwo = uint8_t;  // a float32's exponent
+
+// The 4-bit floats in the low bits of eight words: a sign, 2 bits of exponent and 1 of mantissa.
+ALWAYS_INLINE FloatX8 FromE2M1(WordX8 codes) {
+  constexpr uint32_t kHalf = 0x3f000000;  // the bits of 0.5
+  WordX8 magnitudes = codes & 7;
+  WordX8 is_normal = (WordX8)((IntX8)magnitudes > 1);
+  WordX8 is_nonzero = (WordX8)((IntX8)magnitudes > 0);
+  WordX8 bits = (((magnitudes << 22) & is_normal) + kHalf) & is_nonzero;
+  return (FloatX8)(bits | (codes >> 3 << 31));
+}
 
 // A matrix of `kBits`-bit weights, read one chunk of eight 32-bit words at a time.
 //
@@ -24,6 +39,7 @@ template <int kBits, class Scale>
 struct WeightMatrix {
   static constexpr int kPerWord = 32 / kBits;
   static constexpr int kPerChunk = 8 * kPerWord;
+  static constexpr bool kIsFp4 = std::is_same_v<Scale, PowerOfTwo>;
 
   const WordX8* chunks;
   const Scale* scales;
@@ -42,7 +58,7 @@ struct WeightMatrix {
         inputs(input_count),
         groups(scale_buffer.dimensions()[1]),
         chunks_per_row(inputs / kPerChunk) {
-    if (kBits < 16) log2_chunks_per_group = __builtin_ctzl(chunks_per_row / groups);
+    if (kBits < 16 && !kIsFp4) log2_chunks_per_group = __builtin_ctzl(chunks_per_row / groups);
   }
 
   // Where a column's weight lies in an unpacked row.
@@ -61,6 +77,12 @@ struct WeightMatrix {
     } else if constexpr (kBits == 16) {
       out[0] = (FloatX8)(words << 16);
       out[1] = (FloatX8)(words & 0xffff0000);
+    } else if constexpr (kIsFp4) {  // a chunk is two groups
+      const Scale* pair = scales + row * groups + 2 * chunk;
+      uint32_t low = pair[0], high = pair[1];
+      FloatX8 scale = (FloatX8)(WordX8{low, low, low, low, high, high, high, high} << 23);
+      UNROLL
+      for (int p = 0; p < kPerWord; p++) out[p] = FromE2M1(words >> (kBits * p)) * scale;
     } else {
       long group = row * groups + (chunk >> log2_chunks_per_group);
       float scale = ToFloat(scales[group]);
@@ -221,7 +243,9 @@ void Multiply(Floats x, AnyBuffer weight, AnyBuffer scales, AnyBuffer biases, fl
   }
 }
 
-auto* ChooseMultiply(long bits, bool bfloat16_scales) {
+auto* ChooseMultiply(long bits, const AnyBuffer& scales) {
+  if (scales.element_type() == ffi::U8) return &Multiply<4, PowerOfTwo>;
+  bool bfloat16_scales = IsBFloat16(scales);
   if (bits == 32) return &Multiply<32>;
   if (bits == 16) return &Multiply<16>;
   if (bits == 8) return bfloat16_scales ? &Multiply<8, BFloat16> : &Multiply<8, float>;
@@ -232,7 +256,7 @@ ffi::Error Matmul(Floats x, AnyBuffer weight, AnyBuffer scales, AnyBuffer biases
   long rows = weight.dimensions()[0];
   long inputs = x.dimensions()[1];
   long bits = 8 * weight.size_bytes() / rows / inputs;
-  auto* multiply = ChooseMultiply(bits, IsBFloat16(scales));
+  auto* multiply = ChooseMultiply(bits, scales);
   multiply(x, weight, scales, biases, out->typed_data());
   return ffi::Error::Success();
 }

@@ -10,9 +10,11 @@ from ..xla.delta import DeltaInputs
 
 
 def can_multiply(weight: Matrix) -> bool:
-    """The kernel unpacks 32 bytes at a time, which must not straddle rows or groups."""
-    if isinstance(weight, Fp8 | Fp4):
+    """The kernel unpacks 32 bytes at a time, which must not straddle rows, or integers' groups."""
+    if isinstance(weight, Fp8):
         return False
+    if isinstance(weight, Fp4):
+        return weight.words.shape[-1] % 8 == 0
     if isinstance(weight, Packed):
         words_per_group = weight.words.shape[-1] // weight.scales.shape[-1]
         return words_per_group in (8, 16, 32)
@@ -22,11 +24,13 @@ def can_multiply(weight: Matrix) -> bool:
 
 def matmul(x: Array, weight: Matrix) -> Array:
     """`x [tokens, in]` by `weight [out, in]`, in float32."""
-    assert not isinstance(weight, Fp8 | Fp4)
+    assert not isinstance(weight, Fp8)
     if isinstance(weight, Packed):
         stored, scales, biases = weight.words, weight.scales, weight.biases
+    elif isinstance(weight, Fp4):
+        stored, scales, biases = weight.words, weight.scales, weight.scales
     else:
-        # The kernel always takes scales and biases, and reads them only for packed weights.
+        # The kernel always takes scales and biases, and reads only those that a weight has.
         stored = scales = biases = weight
     result = jax.ShapeDtypeStruct((len(x), len(stored)), jnp.float32)  # type: ignore[no-untyped-call]
     return jax.ffi.ffi_call("twinkv_matmul", result)(x, stored, scales, biases)

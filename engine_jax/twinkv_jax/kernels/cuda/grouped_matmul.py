@@ -5,6 +5,7 @@ and an expert's slots are consecutive. A *tile* is a run of one expert's slots. 
 all with all, since XLA makes one kernel of that and several of a sort or a running sum.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from . import product
 from .mosaic import Comparison
 from .panels import PANEL
 from .product import ALIGNMENT, Tiles
-from .product_trial import comparison, random_mlp, random_tokens, token_counts
+from .product_trial import comparison, random_biases, random_mlp, random_tokens, token_counts
 
 _TRIAL_EXPERTS = 4
 
@@ -38,8 +39,6 @@ class _Routing(NamedTuple):
 
 
 def serves(stacks: MlpMatrices) -> bool:
-    if stacks.biases:
-        return False
     return product.can_multiply([stacks.gate, stacks.up]) and product.can_multiply([stacks.down])
 
 
@@ -55,7 +54,11 @@ def run_experts(
         routing = _route_by_expert(x, chosen, row_count(stacks.gate))
 
     def multiply(
-        inputs: Array, matrices: list[Matrix], tiles: Tiles, activation: ActivationFunction | None
+        inputs: Array,
+        matrices: list[Matrix],
+        tiles: Tiles,
+        activation: ActivationFunction | None = None,
+        biases: Sequence[Array] = (),
     ) -> Array:
         plan = product.plan_for(matrices, len(tiles.experts), routing.tile_size, may_split=False)
         with jax.named_scope("grouped_matmul"):
@@ -67,12 +70,15 @@ def run_experts(
                 rows=routing.slot_count,
                 activation=activation,
                 tiles=tiles,
+                biases=biases,
                 interpret=interpret,
             )[0]
 
     tiles = routing.tiles
-    hidden = multiply(routing.inputs, [stacks.gate, stacks.up], tiles, activation)
-    outputs = multiply(hidden, [stacks.down], tiles._replace(sources=tiles.targets), None)
+    hidden = multiply(
+        routing.inputs, [stacks.gate, stacks.up], tiles, activation, stacks.biases or ()
+    )
+    outputs = multiply(hidden, [stacks.down], tiles._replace(sources=tiles.targets))
     return outputs[routing.slots].reshape(*chosen.shape, -1)
 
 
@@ -156,6 +162,8 @@ def trial(spec: ModelSpec, dtype: str, *, interpret: bool) -> list[Comparison]:
         stacks = random_mlp(experts.width, experts.units, packing, stack=(_TRIAL_EXPERTS,))
         if not serves(stacks):
             continue
+        if experts.bias:
+            stacks = stacks._replace(biases=random_biases(_TRIAL_EXPERTS, experts.units))
         for count in token_counts(experts.width, interpret):
             x = random_tokens(count, experts.width)
             scores = np.random.default_rng(count).random((len(x), _TRIAL_EXPERTS))

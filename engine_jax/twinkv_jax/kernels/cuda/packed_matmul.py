@@ -9,7 +9,7 @@ from jax import Array
 from twinkv_common.model.layers import MlpAndExperts
 from twinkv_common.model.spec import ModelSpec
 
-from ...weights.packed import Fp8, Matrix, Packed
+from ...weights.packed import Fp4, Fp8, Matrix, Packed
 from ..mlp import ActivationFunction, MlpMatrices, activation_function
 from ..xla import matmul as xla_matmul
 from . import product
@@ -22,7 +22,7 @@ _TRIAL_INPUTS = 2048  # enough for the stages of shared memory to be used again
 
 def serves(*matrices: Matrix) -> bool:
     """One matrix, or an MLP's gate and up. cuBLAS multiplies by those that are not packed."""
-    return isinstance(matrices[0], Packed | Fp8) and product.can_multiply(matrices)
+    return isinstance(matrices[0], Packed | Fp8 | Fp4) and product.can_multiply(matrices)
 
 
 @partial(jax.jit, static_argnames="interpret")

@@ -1,5 +1,6 @@
 """A warpgroup's operations on a panel, which is 64 rows of a matrix, laid out as WGMMA needs."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +49,10 @@ class PanelRegisters(Warpgroup):
         """One value for each row of a panel."""
         return self.load(source, _WGMMA.reduce(1))
 
+    def add_column(self, panel: Array, source: Ref) -> Array:
+        column = self.load_column(source).astype(panel.dtype)
+        return panel + lax.broadcast_in_dim(column, panel.shape, (0,))
+
     def load_repeated(self, words: Ref, columns: slice, times: int) -> Array:
         """Each word, in 4 or 8 columns in a row."""
         layout = _word_layout(times)
@@ -79,7 +84,7 @@ class PanelRegisters(Warpgroup):
 
     def load_part(self, source: Ref, columns: slice, layout: Any = _WGMMA) -> Array:
         """Swizzled memory can be sliced only into whole tiles. The compiler drops unused loads."""
-        width = min(source.shape[1], WIDEST_SWIZZLE // source.dtype.itemsize)
+        width = math.gcd(source.shape[1], WIDEST_SWIZZLE // source.dtype.itemsize)
         start = columns.start - columns.start % width
         tile: Array = self.load(source.at[:, start : start + width], layout)
         return tile[:, columns.start - start : columns.stop - start]

@@ -6,6 +6,7 @@ the right one may be as narrow as 8 tokens. Blocks are small enough for several 
 that one unpacks while another multiplies.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,7 +26,7 @@ from .unpacking import Form, Parts, form_of, parts_of, unpack_panel
 ALIGNMENT = 8  # a tile starts at a multiple of this many tokens
 TILE_SIZES = (8, 32, 128)
 
-_STEPS = (256, 128, 64)
+_STEPS = (256, 128, 192, 64)  # by preference: 192 would cut groups of 128
 _SHARED_BYTES = 222 * 1024  # of an SM, less what each block needs beside its buffers
 _MOST_STAGES = 8
 _MOST_SPLITS = 8
@@ -127,14 +128,16 @@ def multiply(
     activation: ActivationFunction | None,
     interpret: bool,
     tiles: Tiles | None = None,
+    biases: Sequence[Array] = (),
 ) -> Array:
     """`x [rows, in]` by one matrix, or `activation(first product, second product)`.
 
     The result is `[splits, rows, out]`. With no `tiles`, the tiles are consecutive and full. With
     them, rows that no tile has are left unwritten, and `x` must reach to the end of a full tile.
+    `biases` has one `[..., out]` for each matrix, and needs a plan with no splits.
     """
     parts = [parts_of(matrix) for matrix in matrices]
-    operands, structure = jax.tree.flatten((x, parts, tiles))
+    operands, structure = jax.tree.flatten((x, parts, tiles, list(biases)))
     values = parts[0].values
     columns = values.shape[-1] * plan.step // plan.form.inputs
 
@@ -151,7 +154,7 @@ def multiply(
         )
 
     panels = len(matrices) * plan.panels
-    panel_swizzle = min(WIDEST_SWIZZLE, columns * values.dtype.itemsize)
+    panel_swizzle = math.gcd(WIDEST_SWIZZLE, columns * values.dtype.itemsize)
     product: Array = plgpu.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct((plan.splits, rows, plan.form.outputs), dtype),  # type: ignore[no-untyped-call]
@@ -190,6 +193,7 @@ def _run_block(
     x: Ref,
     matrices: list[Parts],
     tiles: Tiles | None,
+    biases: list[Ref],
 ) -> None:
     # Blocks that read the same weights are neighbours, so that they meet in the L2 cache.
     block = lax.axis_index("block")
@@ -221,6 +225,12 @@ def _run_block(
         tokens = x.at[pl.ds(source, plan.tile_size)]
         _accumulate(plan, registers, ring, tokens, panels, accumulators, split * plan.steps)
         products = [accumulator[...] for accumulator in accumulators]
+        if biases:
+            own_biases = [bias.at[*expert, rows] for bias in biases for rows in bands]
+            products = [
+                registers.add_column(product, bias)
+                for product, bias in zip(products, own_biases, strict=True)
+            ]
         if activation:
             gate, up = products
             products = [activation(gate, up)]

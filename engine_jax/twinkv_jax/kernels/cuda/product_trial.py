@@ -48,5 +48,10 @@ def random_mlp(
     )
 
 
+def random_biases(experts: int, units: int) -> tuple[Array, Array]:
+    gate, up = np.random.default_rng(3).normal(size=(2, experts, units))
+    return jnp.asarray(gate, jnp.bfloat16), jnp.asarray(up, jnp.bfloat16)
+
+
 def comparison(ours: Array, expected: Array) -> Comparison:
     return Comparison(ours, expected, _TOLERANCE * float(np.abs(expected).max()))

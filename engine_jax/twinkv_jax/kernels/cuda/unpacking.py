@@ -5,11 +5,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ...weights.packed import Fp8, Matrix, Packed
+from ...weights.packed import Fp4, Fp8, Matrix, Packed
 from .panels import PanelRegisters, Ref
 
 _MANTISSA_BITS = 23
 _EXPONENT_BIAS = 127
+_FLOAT16_SHIFT = 14  # float16's exponent bias, less that of an E2M1
 
 
 class Parts(NamedTuple):
@@ -31,6 +32,8 @@ class Form(NamedTuple):
 def parts_of(matrix: Matrix) -> Parts:
     if isinstance(matrix, Packed):
         return Parts(matrix.words, (matrix.scales, matrix.biases))
+    if isinstance(matrix, Fp4):
+        return Parts(matrix.words, (matrix.scales,))
     if isinstance(matrix, Fp8):
         return Parts(matrix.values, (matrix.scales,))
     return Parts(matrix, ())
@@ -40,7 +43,11 @@ def form_of(matrix: Matrix) -> Form:
     values, factors = parts_of(matrix)
     *_, outputs, columns = values.shape
     column_bits = 8 * values.dtype.itemsize
-    bits = matrix.bits if isinstance(matrix, Packed) else column_bits
+    bits = column_bits
+    if isinstance(matrix, Packed):
+        bits = matrix.bits
+    elif isinstance(matrix, Fp4):
+        bits = 4
     inputs = columns * column_bits // bits
     groups = factors[0].shape[-1] if factors else 1
     return Form(outputs=outputs, inputs=inputs, bits=bits, group=inputs // groups)
@@ -52,6 +59,8 @@ def unpack_panel(
     """WGMMA's left operand, from columns of one group. A plain panel stays where it is."""
     if not factors:
         return values.at[:, columns]
+    if factors[0].dtype == jnp.uint8:
+        return _unpack_fp4(registers, values, columns, factors[0])
     if values.dtype == jnp.uint32:
         weights = _levels(registers, values, columns, bits)
     else:
@@ -63,6 +72,21 @@ def unpack_panel(
     if biases:
         weights += biases[0]
     return weights.astype(jnp.bfloat16)
+
+
+def _unpack_fp4(registers: PanelRegisters, words: Ref, columns: slice, scales: Array) -> Array:
+    """Hopper has no 4-bit floats, so each one's bits move to their places in a float16.
+
+    From the top of a word, a signed shift leaves its sign in bit 15, and the rest in bits 9 to 11.
+    """
+    repeated = registers.load_repeated(words, columns, 8)
+    column = registers.column_numbers(repeated.shape[1])
+    at_top = (repeated << (28 - (column & 7) * 4)).astype(jnp.int32)
+    halves = ((at_top >> 19) & 0x8E00).astype(jnp.uint16)
+    floats = lax.bitcast_convert_type(halves, jnp.float16).astype(jnp.float32)
+
+    powers = _as_float((scales.astype(jnp.uint32) + _FLOAT16_SHIFT) << _MANTISSA_BITS)
+    return (floats * lax.broadcast_in_dim(powers, floats.shape, (0,))).astype(jnp.bfloat16)
 
 
 def _levels(registers: PanelRegisters, words: Ref, columns: slice, bits: int) -> Array:
