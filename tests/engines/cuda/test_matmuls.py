@@ -171,7 +171,7 @@ def test_fp4_experts_with_biases_and_a_clamp(kernels, case):
     stacks = random_mlp(192, 128, FP4, stack=(6,))._replace(biases=random_biases(6, 128))
     assert grouped_matmul.serves(stacks)
     gate, up, down = (dense(stack)[chosen] for stack in stacks[:3])
-    gate_bias, up_bias = (rounded(bias)[chosen] for bias in stacks.biases)
+    gate_bias, up_bias = (np.asarray(bias)[chosen] for bias in stacks.biases)
     gates = np.minimum(np.einsum("tw,tauw->tau", rounded(x), gate) + gate_bias, 1.5)
     ups = np.clip(np.einsum("tw,tauw->tau", rounded(x), up) + up_bias, -1.5, 1.5)
     hidden = gates / (1 + np.exp(-1.702 * gates)) * (ups + 1)

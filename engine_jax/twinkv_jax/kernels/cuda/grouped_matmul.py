@@ -25,7 +25,14 @@ from . import product
 from .mosaic import Comparison
 from .panels import PANEL
 from .product import ALIGNMENT, Tiles
-from .product_trial import comparison, random_biases, random_mlp, random_tokens, token_counts
+from .product_trial import (
+    comparison,
+    is_stack,
+    random_biases,
+    random_mlp,
+    random_tokens,
+    token_counts,
+)
 
 _TRIAL_EXPERTS = 4
 
@@ -154,7 +161,7 @@ def trial(spec: ModelSpec, dtype: str, *, interpret: bool) -> list[Comparison]:
     reference = jax.jit(
         partial(xla_experts.run_experts, activation=activation, matmul=matmul, tiles_at_once=None)
     )
-    packings = [spec.packings.get(name) for name in spec.weights if ".switch_mlp." in name]
+    packings = [spec.packings.get(name) for name in spec.weights if is_stack(spec, name)]
     comparisons = []
     for packing in dict.fromkeys(packings):
         if packing and not (packing.fits(experts.width) and packing.fits(experts.units)):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from twinkv_common.model.layers import MlpAndExperts
+from twinkv_common.model.quantization import Packing
 from twinkv_common.model.spec import ModelSpec
 
 from ...weights.packed import Fp4, Fp8, Matrix, Packed
@@ -15,9 +16,10 @@ from ..xla import matmul as xla_matmul
 from . import product
 from .mosaic import Comparison
 from .panels import PANEL
-from .product_trial import comparison, random_mlp, random_tokens, token_counts
+from .product_trial import comparison, is_stack, random_mlp, random_tokens, token_counts
 
 _TRIAL_INPUTS = 2048  # enough for the stages of shared memory to be used again
+_ODD_TRIAL_UNITS = 15 * PANEL
 
 
 def serves(*matrices: Matrix) -> bool:
@@ -62,7 +64,7 @@ def _multiply(
 
 def trial(spec: ModelSpec, dtype: str, *, interpret: bool) -> list[Comparison]:
     """An MLP, which has both kinds of product, in each of the model's packings and each tile."""
-    width, units = min(spec.width, _TRIAL_INPUTS), min(spec.width, _TRIAL_INPUTS // 2)
+    width = min(spec.width, _TRIAL_INPUTS)
     if dtype != "bfloat16" or width % PANEL:
         return []
     part = spec.layers[0].feed_forward
@@ -71,8 +73,8 @@ def trial(spec: ModelSpec, dtype: str, *, interpret: bool) -> list[Comparison]:
     activation = activation_function(part.activation)
     reference = jax.jit(partial(xla_matmul.matmul, weight_first=True))
     comparisons = []
-    for packing in dict.fromkeys(spec.packings.values()):
-        if not packing.fits(width):
+    for packing, units in _trial_units(spec).items():
+        if not (packing.fits(width) and packing.fits(units)):
             continue
         matrices = random_mlp(width, units, packing)
         gate, up, down = matrices.gate, matrices.up, matrices.down
@@ -84,3 +86,15 @@ def trial(spec: ModelSpec, dtype: str, *, interpret: bool) -> list[Comparison]:
             expected = reference(activation(reference(x, gate), reference(x, up)), down)
             comparisons.append(comparison(ours, expected))
     return comparisons
+
+
+def _trial_units(spec: ModelSpec) -> dict[Packing, int]:
+    """Rows of an odd number of panels are copied in other steps, which must be tried too."""
+    units: dict[Packing, int] = {}
+    for name, packing in spec.packings.items():
+        if is_stack(spec, name):
+            continue
+        units.setdefault(packing, min(spec.width, _TRIAL_INPUTS // 2))
+        if spec.weights[name].shape[-1] % (2 * PANEL) == PANEL:
+            units[packing] = _ODD_TRIAL_UNITS
+    return units

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from twinkv_common.model.quantization import Packing
+from twinkv_common.model.spec import ModelSpec
 
 from ...weights.packed import Matrix, pack
 from ..mlp import MlpMatrices
@@ -15,6 +16,12 @@ from .panels import PANEL
 from .product import TILE_SIZES
 
 _TOLERANCE = 0.02  # of the largest result. The two may round an activation differently.
+
+
+def is_stack(spec: ModelSpec, name: str) -> bool:
+    """Whether a weight is a matrix for each expert."""
+    weight = spec.weights[name]
+    return weight.role == "matrix" and len(weight.shape) == 3
 
 
 def token_counts(width: int, interpret: bool) -> list[int]:
@@ -50,7 +57,7 @@ def random_mlp(
 
 def random_biases(experts: int, units: int) -> tuple[Array, Array]:
     gate, up = np.random.default_rng(3).normal(size=(2, experts, units))
-    return jnp.asarray(gate, jnp.bfloat16), jnp.asarray(up, jnp.bfloat16)
+    return jnp.asarray(gate, jnp.float32), jnp.asarray(up, jnp.float32)
 
 
 def comparison(ours: Array, expected: Array) -> Comparison:
