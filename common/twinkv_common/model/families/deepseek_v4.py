@@ -71,6 +71,7 @@ _LAYOUT = Layout(
     grouped=(r"\.o_a_proj\.",),
     unpacked=(r"\.(compressor|indexer)\.(kv|gate)_proj\.", r"\.weights_proj\."),
     head_matrix="mtp.e_proj.weight",
+    packed_head=True,
 )
 
 
