@@ -2,11 +2,12 @@
 
 import gc
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
 
 from tests.support.engine_checks import same, text
+from tests.support.generic_cases import GENERIC_CASES
 from tests.support.models import (
     BACKENDS,
     CONTRACT_MODELS,
@@ -20,8 +21,11 @@ from tests.support.models import (
 )
 from twinkv_common.engine import Row, Sampling, run_step
 
-pytestmark = pytest.mark.parametrize("backend", [*BACKENDS, "hopper-steps"])
-each_model = pytest.mark.parametrize("name", CONTRACT_MODELS)
+ENGINES = [*BACKENDS, "hopper-steps"]
+each_engine = pytest.mark.parametrize("backend", ENGINES)
+each_model = pytest.mark.parametrize(
+    ("backend", "name"), [*product(ENGINES, CONTRACT_MODELS), *GENERIC_CASES]
+)
 
 PENALISED = Sampling(seed=3, frequency_penalty=0.7, top_k=20, keep_logits=True)
 
@@ -105,6 +109,7 @@ def test_a_sequence_can_grow_and_a_mask_can_come_while_a_step_is_unread(backend,
     same(engine.result()[0][0].logits, cold(engine, [*prompt, first.token, 11]))
 
 
+@each_engine
 @pytest.mark.parametrize("dropped", [set(), {0}], ids=["kept", "dropped"])
 def test_the_mtp_head_follows_chained_steps(backend, dropped):
     engine, _ = load_engine(backend, HYBRID, mtp=True)
@@ -136,6 +141,7 @@ def device_bytes(backend):
     return sum(array.nbytes for array in jax.live_arrays())
 
 
+@each_engine
 def test_close_frees_the_model_while_the_engine_is_still_referred_to(backend):
     gc.collect()
     before = device_bytes(backend)

@@ -1,9 +1,13 @@
 """One contract for both engines: however a state was reached, it equals a cold run."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
 from tests.support.engine_checks import computed, same, text
+from tests.support.generic_cases import GENERIC_CASES
+from tests.support.generic_models import GENERIC_MODELS
 from tests.support.models import (
     BACKENDS,
     CONTRACT_MODELS,
@@ -16,10 +20,9 @@ from tests.support.models import (
 )
 from twinkv_common.engine import CacheFullError, Row, run_step
 
-pytestmark = [
-    pytest.mark.parametrize("backend", BACKENDS),
-    pytest.mark.parametrize("name", CONTRACT_MODELS),
-]
+pytestmark = pytest.mark.parametrize(
+    ("backend", "name"), [*product(BACKENDS, CONTRACT_MODELS), *GENERIC_CASES]
+)
 
 
 @pytest.mark.parametrize("length", [1, 64, 70])
@@ -120,17 +123,16 @@ def test_a_full_cache_refuses_cleanly_and_its_memory_comes_back(backend, name, d
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_an_export_resumes_on_the_other_engine(backend, name, dtype):
-    (source, limits), (target, _) = (
-        load_engine(one, source_of(name), dtype)
-        for one in sorted(BACKENDS, key=lambda b: b != backend)
-    )
+    """A generic model has no other, so it resumes on a second engine of its own kind."""
+    [other] = [backend] if name in GENERIC_MODELS else set(BACKENDS) - {backend}
+    source, limits = load_engine(backend, source_of(name), dtype)
+    target, _ = load_engine(other, source_of(name), dtype)
     sequence, saved = computed(source, limits, text(300, 0), capacity=320)
     target.start(2, opened := target.open(None, 0, 320), None, RAW, [], [])
     for given, used in [(range(256), range(70)), (range(50, 300), range(20, 250))]:
-        target.restore_kv(2, arrays := source.export_kv(sequence, given), used)
-    np.testing.assert_array_equal(
-        target.export_kv(opened, range(70, 300))["kv"], arrays["kv"][:, :, 20:]
-    )
+        target.restore_kv(2, source.export_kv(sequence, given), used)
+    later = range(70, 300)
+    np.testing.assert_equal(target.export_kv(opened, later), source.export_kv(sequence, later))
     if limits.has_checkpoints:
         target.restore_checkpoint(2, arrays := source.export_checkpoint(saved))
         np.testing.assert_equal(target.export_checkpoint(target.checkpoint(2)), arrays)

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import tokenizers
 
+from tests.support.generic_models import GENERIC_MODELS, generic_source
 from twinkv_common.engine import Row, Sampling, run_step
 from twinkv_common.model.packed_kv import with_packed_kv
 from twinkv_common.model.sizing import size_for
@@ -35,6 +36,8 @@ RAW = Sampling(temperature=0, keep_logits=True)
 
 
 def source_of(name):
+    if name in GENERIC_MODELS:
+        return str(generic_source(name))
     return str({"smollm2": SMOLLM2, "tiny-hybrid": HYBRID}.get(name, FIXTURES / "golden" / name))
 
 
@@ -89,6 +92,8 @@ def load_engine(
             )
     files = ModelFiles.find(str(source))
     chosen = select_backend(backend, CACHE_DIR)
+    if files.spec.generic:
+        files = replace(files, spec=chosen.generic.measure(files.folder, files.spec))
     weights = [*files.weights(), *more_files]
     spec = files.as_stored(weights, mtp).quantized(bits)
     if kv_bits:
