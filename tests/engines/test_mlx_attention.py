@@ -98,6 +98,22 @@ def test_the_routes_of_the_27b(queries, context, blocks, chip, route):
     assert route_of(spec, queries, context, blocks, itemsize=2, chip=chip) is route
 
 
+@pytest.mark.parametrize(
+    ("head_dim", "queries", "context", "route"),
+    [
+        (64, 1, 100_000, Route.FUSED),
+        (64, 2048, 100_000, Route.FUSED),
+        (192, 1, 1_500_000, Route.FORCED),
+        (512, 1, 1000, Route.UNFUSED),
+        (512, 1, 100_000, Route.TILED),
+        (512, 2048, 2048, Route.TILED),
+    ],
+)
+def test_the_routes_of_other_head_sizes(head_dim, queries, context, route):
+    spec = replace(read_config(CONFIG_27B).layers[-1].mixer, head_dim=head_dim)
+    assert route_of(spec, queries, context, blocks=1, itemsize=2, chip=M4) is route
+
+
 @SLOW
 def test_a_long_prefill_forces_the_fused_kernel_on_metal(tmp_path, monkeypatch):
     options = {"head_dim": 256, "num_hidden_layers": 1, "rope_theta": 1e4}
