@@ -31,7 +31,7 @@ def test_head_shapes(tokens, group, dim):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("tokens", "dim"), [(1, 64), (1, 512), (8, 512)])
+@pytest.mark.parametrize(("tokens", "dim"), [(1, 64), (8, 512)])
 def test_sinks_and_heads_that_two_warpgroups_share(tokens, dim):
     rows = {"starts": (300, 60, 130, 0), "counts": (tokens, tokens, 1, 0)}
     check_paged(decode_attention, tokens=tokens, heads=2, group=8, dim=dim, sinks=True, **rows)

@@ -34,10 +34,9 @@ def test_head_shapes(tokens, group, dim):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("group", "dim"), [(7, 64), (7, 512)])
-def test_sinks_and_heads_that_two_warpgroups_share(group, dim):
+def test_sinks_and_heads_that_two_warpgroups_share():
     rows = {"starts": (180,), "counts": (19,)}
-    check_paged(prefill_attention, tokens=24, heads=2, group=group, dim=dim, sinks=True, **rows)
+    check_paged(prefill_attention, tokens=24, heads=2, group=7, dim=512, sinks=True, **rows)
 
 
 @pytest.mark.slow

@@ -362,16 +362,17 @@ class _Body(NamedTuple):
         own_part = warpgroup if slices == 1 else 0
         own_slice = 0 if slices == 1 else warpgroup
         first_query = (segment.tile * self.tiling.parts + own_part) * ROWS
-        query_buffers = [own_part + index for index in range(slices)]
         # The buffer's other rows hold any bits, which stay in their own rows of each product.
         buffer = shared.queries.at[warpgroup, : self.tiling.rows]
 
         def attend_page(column: Array, softmax: _Softmax) -> _Softmax:
             stage = lax.rem(steps + column - segment.first_page, self.stages)
             plgpu.barrier_wait(shared.keys_ready.at[stage])
+            # In a fixed order, the compiler would keep every operand's address, and spill.
+            order = [lax.rem(column + each, slices) for each in range(slices)]
             scores = self.warpgroup.sum_times_transposed(
-                [shared.queries.at[index] for index in query_buffers],
-                [shared.keys.at[stage * slices + index] for index in range(slices)],
+                [shared.queries.at[own_part + each] for each in order],
+                [shared.keys.at[stage * slices + each] for each in order],
             )
             plgpu.barrier_arrive(shared.keys_free.at[stage])
             scores = self._masked(scores, segment, column * PAGE, first_query)
@@ -395,8 +396,8 @@ class _Body(NamedTuple):
             plgpu.copy_gmem_to_smem(
                 memory.queries.at[segment.row, head, own], buffer, ready.at[warpgroup]
             )
-            for queries in query_buffers:
-                plgpu.barrier_wait(ready.at[queries])
+            for each in range(slices):
+                plgpu.barrier_wait(ready.at[own_part + each])
             empty = _Softmax(
                 output=self.warpgroup.zeros(self.width),
                 peak=self.warpgroup.per_row(UNSEEN),
