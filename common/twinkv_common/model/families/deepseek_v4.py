@@ -88,11 +88,13 @@ def read(config: Config) -> ModelSpec:
 
 
 def _layer_types(config: Config) -> list[str]:
-    usual = []
-    if not config.get("layer_types"):
-        depth = parts.size(config, "num_hidden_layers")
-        usual = [_type_of(ratio) for ratio in config["compress_ratios"][:depth]]
-    return parts.layer_types(config, usual, known=_TYPE_BY_RATIO.values())
+    if config.get("layer_types"):
+        return parts.layer_types(config, usual=[], known=_TYPE_BY_RATIO.values())
+    depth = parts.size(config, "num_hidden_layers")
+    ratios = config["compress_ratios"]
+    if len(ratios) < depth:
+        raise ValueError(f"compress_ratios has {len(ratios)} entries for {depth} layers")
+    return [_type_of(ratio) for ratio in ratios[:depth]]
 
 
 def _type_of(ratio: int) -> str:
@@ -182,7 +184,7 @@ def _experts(config: Config, hashed: bool) -> Experts:
     return Experts(
         width=shared.width,
         count=parts.size(config, "n_routed_experts"),
-        active=parts.size(config, "num_experts_per_tok"),
+        active=parts.active_experts(config, among="n_routed_experts"),
         units=shared.units,
         router=router,
         activation=activation,

@@ -130,7 +130,7 @@ def _with_experts(config: Config, layer: Layer) -> Layer:
         name="switch_mlp",
         width=parts.size(config, "hidden_size"),
         count=parts.size(config, "num_experts"),
-        active=parts.size(config, "top_k_experts"),
+        active=parts.active_experts(config, "top_k_experts", among="num_experts"),
         units=parts.size(config, "moe_intermediate_size"),
         router=Router(name="router.proj", scoring="softmax_of_chosen"),
         activation="gelu_tanh",

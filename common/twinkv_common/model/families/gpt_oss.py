@@ -61,7 +61,7 @@ def _experts(config: Config) -> Experts:
     return Experts(
         width=parts.size(config, "hidden_size"),
         count=parts.size(config, "num_local_experts"),
-        active=parts.size(config, "num_experts_per_tok"),
+        active=parts.active_experts(config, among="num_local_experts"),
         units=parts.size(config, "intermediate_size"),
         router=Router(name="mlp.router", scoring="softmax_of_chosen", bias=True),
         activation=activation,

@@ -130,11 +130,17 @@ def mlp(config: Config, units_key: str = "intermediate_size") -> Mlp:
     )
 
 
+def active_experts(config: Config, key: str = "num_experts_per_tok", *, among: str) -> int:
+    if size(config, key) > size(config, among):
+        raise ValueError(f"{key} is more than {among}")
+    return size(config, key)
+
+
 def experts(config: Config, renormalised_by_default: bool) -> Experts:
     count_key = "num_experts" if "num_experts" in config else "num_local_experts"
     return Experts(
         count=size(config, count_key),
-        active=size(config, "num_experts_per_tok"),
+        active=active_experts(config, among=count_key),
         units=size(config, "moe_intermediate_size"),
         width=size(config, "hidden_size"),
         router=Router(renormalised=bool(config.get("norm_topk_prob", renormalised_by_default))),
