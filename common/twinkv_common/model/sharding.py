@@ -63,6 +63,11 @@ class Sharding:
             return array
         count = self._distinct_parts(split)
         index = rank * count // self.tp_size
+        if weight:
+            whole, own = weight.shape[split.axis], self.local.weights[name].shape[split.axis]
+            if own * count > whole:
+                size = own * array.shape[split.axis] // whole  # in words or groups, if it is packed
+                return _padded_slice(array, split.axis, index * size, size, concatenate)
         pieces = []
         for section in _sections(split, array):
             size = len(section) // count
@@ -104,6 +109,13 @@ def _sections(split: Split, array: Any) -> list[range]:
         sections.append(range(start, start + size))
         start += size
     return sections
+
+
+def _padded_slice(array: Any, axis: int, start: int, size: int, concatenate: Concatenate) -> Any:
+    """What lies past the array's end is zeros, which stand for zero weights in every format."""
+    indices = range(array.shape[axis])[start : start + size]
+    zeros = (_slice(array, axis, range(size - len(indices))) * 0).astype(array.dtype)
+    return concatenate([_slice(array, axis, indices), zeros], axis)
 
 
 def _slice(array: Any, axis: int, indices: range) -> Any:
