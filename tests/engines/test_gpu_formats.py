@@ -67,7 +67,15 @@ def assert_holds(made, folder, tp_size=1):
     sharding, packed = load(folder, tp_size)
     _, plain = load(made.save_plain(folder / "plain"), tp_size)
     for name, expected in plain.items():
-        np.testing.assert_array_equal(held_weights(packed[name]), expected, err_msg=name)
+        held = held_weights(packed[name])
+        if tp_size > 1 and name.endswith("down_proj.weight"):
+            # A row's bias reaches its padding too, which multiplies units that are always zero.
+            units = sharding.spec.weights[name].shape[-1]
+            held, expected = (
+                np.concatenate(np.split(np.asarray(each), tp_size), -1)[..., :units]
+                for each in (held, expected)
+            )
+        np.testing.assert_array_equal(held, expected, err_msg=name)
         assert product_type(packed[name]) == np.float32
     held_bytes = sum(part.nbytes for part in jax.tree.leaves(packed))
     assert held_bytes == tp_size * sharding.local.weight_bytes(4)
@@ -101,6 +109,7 @@ _QUICK = [("dense", "gptq"), ("experts", "fp8-block")]
         slow("dense", "compressed-fp8-channel", 2),
         slow("experts", "fp8-block", 2),
         slow("experts", "awq", 2),
+        slow("dense", "gptq-int8-channel", 2),
     ],
 )
 def test_logits_match_transformers(model, layout, tp_size, tmp_path):
@@ -249,5 +258,6 @@ def test_experts_that_are_not_packed_alike_are_refused(tmp_path):
 
 
 def test_a_degree_that_leaves_less_than_a_small_group_is_refused(tmp_path):
+    narrow = checkpoint(MODELS["dense"] | {"intermediate_size": 64}, "awq")
     with pytest.raises(StartupError, match="would cut the quantised groups"):
-        load(checkpoint(MODELS["dense"], "awq").save(tmp_path), tp_size=4)
+        load(narrow.save(tmp_path), tp_size=4)

@@ -112,7 +112,7 @@ def _sections(split: Split, array: Any) -> list[range]:
 
 
 def _padded_slice(array: Any, axis: int, start: int, size: int, concatenate: Concatenate) -> Any:
-    """What lies past the array's end is zeros, which stand for zero weights in every format."""
+    """What lies past the array's end is zeros. In every format, a row of those gives zero."""
     indices = range(array.shape[axis])[start : start + size]
     zeros = (_slice(array, axis, range(size - len(indices))) * 0).astype(array.dtype)
     return concatenate([_slice(array, axis, indices), zeros], axis)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from ..support import Kind
-from ..tensors import Split, Weight, matrix, per_rank, prefixed
-from .mlp import Activation, ClampedSwiglu, Mlp
+from ..tensors import Split, Weight, matrix, prefixed
+from .mlp import Activation, ClampedSwiglu, Mlp, units_per_rank
 from .router import Router
 
 
@@ -61,5 +61,5 @@ class Experts:
         return replace(
             self,
             shared=self.shared and self.shared.sharded(tp_size),
-            units=per_rank(self.units, tp_size, "units in an expert"),
+            units=units_per_rank(self.units, tp_size, "units in an expert"),
         )

@@ -1,5 +1,6 @@
 """The gated MLP."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -7,6 +8,8 @@ from ..support import Kind
 from ..tensors import Weight, column_parallel, per_rank, row_parallel
 
 Activation = Literal["silu", "gelu_tanh"]
+
+_UNIT_BLOCK = 64  # the usual group of quantised weights, and what a GPU's kernels take at a time
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,4 +47,12 @@ class Mlp:
         }
 
     def sharded(self, tp_size: int) -> "Mlp":
-        return replace(self, units=per_rank(self.units, tp_size, "MLP units"))
+        return replace(self, units=units_per_rank(self.units, tp_size, "MLP units"))
+
+
+def units_per_rank(units: int, tp_size: int, what: str) -> int:
+    """Whole blocks of units stay whole, and the last ranks' shares are filled up with zeros."""
+    blocks, spare = divmod(units, _UNIT_BLOCK)
+    if spare or blocks < tp_size:
+        return per_rank(units, tp_size, what)
+    return math.ceil(blocks / tp_size) * _UNIT_BLOCK
