@@ -1,6 +1,5 @@
 """An MLP and a mixture of experts side by side."""
 
-import jax.numpy as jnp
 from jax import Array
 
 from twinkv_common.model.layers import MlpAndExperts
@@ -24,7 +23,5 @@ def forward(
     normed = apply_norm(spec.experts_norm, weights, x)
     routed = experts.routed(spec.experts, kernels, weights, normed, choice)
 
-    if kernels.sharded:  # one exchange serves both branches
-        dense, routed = kernels.all_reduce(jnp.stack([dense, routed]))
-    dense = apply_norm(spec.mlp_output_norm, weights, dense)
-    return dense + apply_norm(spec.experts_output_norm, weights, routed)
+    dense = apply_norm(spec.mlp_output_norm, weights, kernels.all_reduce(dense))
+    return dense + apply_norm(spec.experts_output_norm, weights, kernels.all_reduce(routed))
