@@ -13,7 +13,8 @@ from twinkv_common.model.rope import Rope
 from twinkv_jax.cache.compressed_rows import CompressedRows
 from twinkv_jax.cache.pool import NO_LANE, PAGE
 from twinkv_jax.kernels import Kernels
-from twinkv_jax.kernels.xla.compressed_attention import Index, Tiling, choose_rows
+from twinkv_jax.kernels.xla.indexer import NO_ROW, IndexQueries, choose_rows
+from twinkv_jax.kernels.xla.tiling import Tiling
 from twinkv_jax.layers import compressed_attention
 from twinkv_jax.layers.batch import Batch, join_tokens, split_tokens
 
@@ -273,12 +274,10 @@ def test_the_earlier_of_equal_rows_is_chosen_whatever_the_sign_of_a_zero(block_b
     pool[0, 1:8, 0] = keys[:-1]
     rows = CompressedRows(pool, np.zeros((1, 1), int), np.array([8]), keys[None, -1:], rate=1)
     tiling = TILING._replace(block_bytes=block_bytes)
-
-    @jax.jit
-    def choose(rows):
-        index = Index(jnp.ones((1, 3, 1, 1)), jnp.array([[[-1.0], [1.0], [1.0]]]), rows, top_k=3)
-        return choose_rows(index, jnp.array([[8, 8, 2]]), tiling)
-
-    chosen, is_real = jax.tree.map(np.array, choose(rows))
-    found = [sorted(each[real]) for each, real in zip(chosen[0], is_real[0], strict=True)]
-    assert found == [[1, 2, 4], [0, 1, 3], [0, 1]]
+    queries = IndexQueries(
+        heads=np.ones((1, 3, 1, 1), np.float32),
+        head_weights=np.array([[[-1], [1], [1]]], np.float32),
+        positions=np.array([[7, 7, 1]]),
+    )
+    choose = jax.jit(partial(choose_rows, top_k=3, tiling=tiling, sharded=False))
+    assert np.sort(choose(queries, rows)[0]).tolist() == [[1, 2, 4], [0, 1, 3], [NO_ROW, 0, 1]]

@@ -30,6 +30,10 @@ class CompressedRows:
     def row_bytes(self) -> int:
         return self.last.shape[-1] * self.last.dtype.itemsize
 
+    def visible_from(self, positions: Array) -> Array:
+        """`[B, T, 1]`: how many rows the queries at `positions [B, T]` see."""
+        return (positions[..., None] + 1) // self.rate
+
     def read(self, indices: Array) -> Array:
         """The rows `indices [B, S]`, as `[B, S, dim]`. Those that are not closed are zeros."""
         run = math.gcd(self.rate, PAGE)  # so many slices of a row are always side by side

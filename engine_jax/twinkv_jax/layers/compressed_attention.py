@@ -17,7 +17,9 @@ from twinkv_common.model.layers import CompressedAttention, Compressor
 from ..cache.compressed_rows import CompressedRows
 from ..cache.pool import NO_LANE, LayerState, from_bits, to_bits
 from ..kernels import Kernels
-from ..kernels.xla.compressed_attention import CPU_TILING, GPU_TILING, Index, compressed_attention
+from ..kernels.xla.compressed_attention import compressed_attention
+from ..kernels.xla.indexer import IndexQueries, choose_rows
+from ..kernels.xla.tiling import CPU_TILING, GPU_TILING
 from ..weights.packed import Tensors
 from . import compressor
 from .batch import Batch, join_tokens, split_tokens
@@ -144,6 +146,7 @@ def _attend(
 ) -> Array:
     """`[B, T, heads * head_dim]`, rotated back."""
     rotation = batch.rotation(spec.rope)
+    tiling = CPU_TILING if kernels.cpu else GPU_TILING
 
     def heads_of(product: Array, head_dim: int) -> Array:
         return product.reshape(*batch.tokens.shape, -1, head_dim)
@@ -151,14 +154,17 @@ def _attend(
     def rows_of(each: Compressor) -> CompressedRows:
         return compressor.rows_of(each, state, pending.compressors[each.label], batch)
 
-    index = None
+    chosen = None
     if spec.indexer and spec.index_compressor:
         assert projected.index_queries is not None and projected.index_weights is not None
-        index = Index(
-            queries=rotation.rotate(heads_of(projected.index_queries, spec.indexer.head_dim)),
+        queries = IndexQueries(
+            heads=rotation.rotate(heads_of(projected.index_queries, spec.indexer.head_dim)),
             head_weights=projected.index_weights * spec.indexer.scale,
-            keys=rows_of(spec.index_compressor),
-            top_k=spec.indexer.top_k,
+            positions=batch.positions,
+        )
+        keys = rows_of(spec.index_compressor)
+        chosen = choose_rows(
+            queries, keys, top_k=spec.indexer.top_k, tiling=tiling, sharded=kernels.sharded
         )
 
     oldest_first = (batch.starts[:, None] + jnp.arange(spec.window)) % spec.window
@@ -166,11 +172,11 @@ def _attend(
     output = compressed_attention(
         rotation.rotate(rms_norm(heads_of(projected.queries, spec.head_dim), 1.0, spec.eps)),
         from_bits(jnp.concatenate([ring, pending.vectors], 1)),
-        batch.starts,
+        batch.positions,
         weights[f"{spec.name}.sinks"],
         rows=rows_of(spec.compressor) if spec.compressor else None,
-        index=index,
-        tiling=CPU_TILING if kernels.cpu else GPU_TILING,
+        chosen=chosen,
+        tiling=tiling,
     )
     return replace(rotation, sin=-rotation.sin).rotate(output).reshape(projected.queries.shape)
 
