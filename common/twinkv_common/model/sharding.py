@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import StartupError
-from .layers import Attention
+from .layers import Attention, CompressedAttention
 from .spec import ModelSpec
 from .tensors import Split, per_rank
 
@@ -33,7 +33,7 @@ class Sharding:
         distinct_layers = dict.fromkeys(spec.layers)
         # If several counts do not divide, the refusal names the heads, which users know best.
         for layer in distinct_layers:
-            if isinstance(layer.mixer, Attention):
+            if isinstance(layer.mixer, Attention | CompressedAttention):
                 layer.mixer.sharded(self.tp_size)
         vocab = per_rank(spec.vocab, self.tp_size, "tokens")
         sharded = {layer: layer.sharded(self.tp_size) for layer in distinct_layers}

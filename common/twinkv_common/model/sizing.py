@@ -209,6 +209,8 @@ def _check_slide(spec: ModelSpec, deterministic: bool) -> None:
     """A slide moves per-token state alone, so a model with checkpoint state cannot slide."""
     if Kind.SLIDING_ATTENTION in spec.kinds:
         cause = "this model's sliding windows would keep their tokens at the old positions"
+    elif Kind.COMPRESSED_ATTENTION in spec.kinds:
+        cause = "this model's windows and compressed rows would keep the dropped tokens"
     elif spec.checkpoint_bytes(itemsize=1):
         cause = "this model's recurrent layers would keep the dropped tokens"
     elif deterministic:

@@ -1,12 +1,13 @@
 import pytest
 
-from tests.support.configs import CONFIG_27B
+from tests.support.configs import CONFIG_27B, CONFIG_DEEPSEEK_V4_FLASH, CONFIG_GEMMA4_31B
 from twinkv_common.errors import StartupError
 from twinkv_common.model.families import read_config
 from twinkv_common.model.sizing import Device, size_for
 
 GIB = 2**30
 SPEC = read_config(CONFIG_27B)
+V4_FLASH = read_config(CONFIG_DEEPSEEK_V4_FLASH)
 
 
 def test_the_sizes_of_a_27b_hybrid():
@@ -46,3 +47,25 @@ def test_eight_ranks_share_the_weights_and_copy_the_four_kv_heads():
         size_for(SPEC, Device("cuda", "", 24 * GIB, 4), 4, tp_size=8)
     limits = size_for(SPEC, Device("cuda", "", 24 * GIB, 8), 4, tp_size=8)
     assert limits.cache_bytes // limits.cache_tokens == SPEC.token_bytes(2) // 4
+
+
+@pytest.mark.parametrize("tp_size", [1, 8])
+def test_every_rank_keeps_all_of_compressed_attentions_state(tp_size):
+    limits = size_for(V4_FLASH, Device("cuda", "", 400 * GIB, 8), 4, tp_size=tp_size)
+    # 21 layers have a row of 512 and a key of 128 for 4 tokens, and 20 have a row for 128.
+    assert limits.cache_bytes // limits.cache_tokens == 2 * (21 * 640 // 4 + 20 * 512 // 128)
+    windows = 43 * 128 * 512 * 2
+    assert windows < limits.checkpoint_bytes < 1.1 * windows
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"slides": True}, "compressed rows would keep the dropped tokens: use rebuild"),
+        ({"tp_size": 3}, "64 query heads"),
+        ({"tp_size": 16}, "8 output groups"),
+    ],
+)
+def test_what_compressed_attention_cannot_do_is_refused(flags, cause):
+    with pytest.raises(StartupError, match=cause):
+        size_for(V4_FLASH, Device("cuda", "", 400 * GIB), 4, **flags)
