@@ -23,7 +23,7 @@ _CACHE_SHARE = {"cpu": 0.6, "metal": 0.6, "cuda": 0.8}
 AMPLE_CONTEXT = 2**16  # a coding agent's conversation
 _SHORT_CONTEXT = 2**13  # a Mac gets this even if the largest step then passes its working set
 _MOST_CONTEXTS = 64  # in a default cache
-_CPU_CACHE_BYTES = 2 << 30  # the most by default, unless --ctx needs more
+_CPU_CACHE_BYTES = 2 << 30  # the most by default, unless --ctx or a short context needs more
 
 
 class ContextTooLongError(StartupError):
@@ -282,9 +282,8 @@ def _default_cache_bytes(
     cache_bytes = min(int(spare * share), _MOST_CONTEXTS * one_context)
     if device.kind != "cpu":
         return cache_bytes
-    if ctx:
-        return min(cache_bytes, max(_CPU_CACHE_BYTES, one_context))
-    return min(cache_bytes, _CPU_CACHE_BYTES)
+    least = footprint.cache_for(ctx or min(_SHORT_CONTEXT, spec.max_positions))
+    return min(cache_bytes, max(_CPU_CACHE_BYTES, least))
 
 
 def _shared_cache_bytes(

@@ -69,3 +69,8 @@ def test_every_rank_keeps_all_of_compressed_attentions_state(tp_size):
 def test_what_compressed_attention_cannot_do_is_refused(flags, cause):
     with pytest.raises(StartupError, match=cause):
         size_for(V4_FLASH, Device("cuda", "", 400 * GIB), 4, **flags)
+
+
+def test_a_cpu_has_a_short_context_though_two_checkpoints_pass_its_usual_cache():
+    limits = size_for(read_config(CONFIG_GEMMA4_31B), Device("cpu", "", 400 * GIB), 4)
+    assert limits.checkpoint_bytes > GIB and limits.ctx == 8192
