@@ -62,7 +62,7 @@ class AbstractEngine:
         self.limits = self._limits(LANES, workspace=0)
         kernels = Kernels.plain_gpu(self.limits)
         if hopper:
-            kernels = kernels.with_hopper(frozenset(KERNELS))
+            kernels = kernels.with_hopper(frozenset(KERNELS), spec)
         self.workspace_bytes = workspace_bytes(self.spec, self.limits, kernels, devices())
         self.limits = self._limits(LANES, self.workspace_bytes)
         limits_with = partial(self._limits, workspace=self.workspace_bytes)

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from twinkv_common.engine import Row
+from twinkv_common.model.layers import CompressedAttention
 from twinkv_common.model.sizing import size_for
 from twinkv_common.model.spec import ModelSpec
 from twinkv_jax.dry_run import DryEngine
@@ -18,10 +19,10 @@ _COLLECTIVES = ("all-", "collective-", "reduce-scatter")
 
 
 def stray_exchanges(spec: ModelSpec, cards: int) -> list[str]:
-    """In a decode step and a chunk, any but the sums of activations and the gather of logits."""
+    """In a decode step and a chunk, any but those of activations, logits and chosen rows."""
     spec = replace(spec, layers=tuple(dict.fromkeys(spec.layers)))  # one of each sort
     limits = size_for(spec, DEVICE, lanes=1, speculate="auto", tp_size=cards)
-    kernels = Kernels.plain_gpu(limits).with_hopper(frozenset(KERNELS))
+    kernels = Kernels.plain_gpu(limits).with_hopper(frozenset(KERNELS), spec)
     engine = DryEngine(spec, limits, kernels, devices())
     engine.start(lanes=1, context=8192, settings=SAMPLING)
     engine.step([Row(0, [0], sample=True)])
@@ -32,6 +33,9 @@ def stray_exchanges(spec: ModelSpec, cards: int) -> list[str]:
         ("all-reduce", limits.chunk * spec.width),
         ("all-gather", spec.vocab),
     }
+    for layer in spec.layers:
+        if isinstance(layer.mixer, CompressedAttention) and layer.mixer.indexer:
+            expected.add(("all-gather", limits.chunk * layer.mixer.indexer.top_k))
     found = set()
     for call in engine.mesh.distinct_calls():
         for computation in hlo.parse(call.lower().compile().as_text()).computations.values():

@@ -17,6 +17,7 @@ from twinkv_common.model.layers import GatedDelta
 from twinkv_common.model.packed_kv import has_packed_kv
 from twinkv_common.model.sizing import Limits, round_up
 from twinkv_common.model.spec import ModelSpec
+from twinkv_common.model.support import Kind
 
 from ..cache.kv import Pool
 from ..cache.pool import PAGE, KvPool, LayerState, read_lanes, write_lanes
@@ -91,12 +92,13 @@ class Kernels(NamedTuple):
             and dtype == "bfloat16"
             and all(cudnn.works(shape, self.block) for shape in cudnn.head_shapes(spec))
         )
-        return self.with_hopper(hopper)._replace(fused=fused)
+        return self.with_hopper(hopper, spec)._replace(fused=fused)
 
-    def with_hopper(self, names: frozenset[str]) -> "Kernels":
-        return self._replace(
-            hopper=names, whole_steps={"decode_attention", "prefill_attention"} <= names
-        )
+    def with_hopper(self, names: frozenset[str], spec: ModelSpec) -> "Kernels":
+        # Compressed attention has no kernel, so its time follows the length of the page table.
+        whole_steps = {"decode_attention", "prefill_attention"} <= names
+        whole_steps &= Kind.COMPRESSED_ATTENTION not in spec.kinds
+        return self._replace(hopper=names, whole_steps=whole_steps)
 
     def uses(self, name: str) -> bool:
         return name in self.hopper
