@@ -1,12 +1,13 @@
 """A block: the per-token state of a run of positions, in contiguous arrays."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import mlx.core as mx
 
 from twinkv_common.model.spec import ModelSpec
-from twinkv_common.model.tensors import Export, StateKey
+from twinkv_common.model.tensors import Export, State, StateKey
 
 from .state import dtype_of
 
@@ -26,20 +27,29 @@ class ArrayShape(NamedTuple):
         return mx.zeros((self.members, self.heads, tokens, self.channels), self.dtype)
 
 
-def array_keys(name: str, export: Export) -> list[StateKey]:
-    """The keys of the arrays that hold a per-token export: each of its layers, and its name."""
-    return [StateKey(layer, name) for layer in sorted({key.layer for key in export.members})]
+def heads_and_channels(state: State) -> tuple[int, int]:
+    """A token's state that has no axis of heads counts as one head."""
+    return math.prod(state.shape[:-1]), state.shape[-1]
+
+
+def array_keys(export: Export) -> list[StateKey]:
+    """The keys of the arrays that hold a per-token export: one for each of its layers.
+
+    They have the name that the states declare, without any number that the export adds to it.
+    """
+    layers = sorted({key.layer for key in export.members})
+    return [StateKey(layer, export.state.export) for layer in layers]
 
 
 def array_shapes(spec: ModelSpec, dtype: mx.Dtype) -> dict[StateKey, ArrayShape]:
     shapes = {}
-    for name, export in spec.exports.items():
+    for export in spec.exports.values():
         state = export.state
         if not state.per_token:
             continue
-        keys = array_keys(name, export)
+        keys = array_keys(export)
         members = len(export.members) // len(keys)
-        heads, channels = state.shape
+        heads, channels = heads_and_channels(state)
         if state.packed:
             shape = ArrayShape(members, heads, channels // mx.uint32.size, mx.uint32)
         else:

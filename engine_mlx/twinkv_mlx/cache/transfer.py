@@ -8,7 +8,7 @@ from twinkv_common.model.sharding import Sharding
 
 from ..device import enqueue
 from ..parallel import Group
-from .block import array_keys
+from .block import array_keys, heads_and_channels
 from .sequence import KvBuffer
 from .state import Tensors
 
@@ -26,7 +26,7 @@ class Transfer:
     def export_kv(self, kv: KvBuffer, tokens: range) -> Arrays:
         arrays = {}
         for name, export in self._kv_exports.items():
-            own = mx.stack([kv.read(key, tokens) for key in array_keys(name, export)])
+            own = mx.stack([kv.read(key, tokens) for key in array_keys(export)])
             if export.state.packed:
                 own = own.view(mx.uint8)
             arrays[name] = self._to_host(
@@ -37,9 +37,11 @@ class Transfer:
     def restore_kv(self, kv: KvBuffer, arrays: Arrays, tokens: range) -> None:
         """Append these tokens of the export."""
         for name, export in self._kv_exports.items():
-            keys = array_keys(name, export)
-            own = self._own_part(name, arrays)[..., tokens.start : tokens.stop, :, :]
-            layers = own.reshape(len(keys), -1, *own.shape[-3:])
+            keys = array_keys(export)
+            members = len(export.members) // len(keys)
+            own = self._own_part(name, arrays)
+            own = own.reshape(len(keys), members, -1, *heads_and_channels(export.state))
+            layers = own[:, :, tokens.start : tokens.stop]
             for key, layer in zip(keys, layers, strict=True):
                 kv.write(key, kv.length, _to_device(layer.swapaxes(1, 2)))
         enqueue(kv.written_arrays())
