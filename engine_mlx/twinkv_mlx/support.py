@@ -8,6 +8,7 @@ SUPPORT = Support(
         {
             Kind.ATTENTION,
             Kind.SLIDING_ATTENTION,
+            Kind.COMPRESSED_ATTENTION,
             Kind.GATED_DELTA,
             Kind.MLP,
             Kind.EXPERTS,

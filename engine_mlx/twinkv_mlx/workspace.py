@@ -13,7 +13,7 @@ from twinkv_common.model.sizing import Limits
 from twinkv_common.model.spec import ModelSpec
 
 from .device import POOL_BYTES
-from .layers import tiled_attention
+from .layers import indexer, query_tiles, tiled_attention
 
 _FLOAT32 = 4
 _QUEUED_TASKS = 11  # MLX waits once over ten are under way.
@@ -65,6 +65,8 @@ def _layer_stages(spec: ModelSpec, limits: Limits, tokens: int) -> Iterator[_Sta
     for layer in set(spec.all_layers):
         if isinstance(layer.mixer, declared.Attention):
             yield _attention(layer.mixer, limits, tokens)
+        elif isinstance(layer.mixer, declared.CompressedAttention):
+            yield _compressed_attention(layer.mixer, limits, tokens)
         else:
             yield _gated_delta(layer.mixer, limits, tokens)
         yield _feed_forward(layer.feed_forward, tokens * limits.itemsize)
@@ -85,6 +87,29 @@ def _attention(spec: declared.Attention, limits: Limits, tokens: int) -> _Stage:
         tile = min(limits.ctx * per_token, tiled_attention.TILE_VALUES)
     tile_bytes = tile * limits.itemsize
     return _Stage(projections + outputs + 2 * tile_bytes, max(tile_bytes, queries * _FLOAT32))
+
+
+def _compressed_attention(
+    spec: declared.CompressedAttention, limits: Limits, tokens: int
+) -> _Stage:
+    # The queries last until the last tile. The tiles' outputs are joined, and then rotated back.
+    queries = tokens * spec.heads * spec.head_dim * limits.itemsize
+    # The values and the gates: as they are projected, after the open group, and by group.
+    terms = sum(tokens * each.channels * _FLOAT32 for each in spec.compressors)
+    most_queries = max(query_tiles.MOST_QUERIES, tokens - limits.chunk)
+    per_query = query_tiles.values_per_query(spec, limits.ctx)
+    # A tile has at least one query of each lane.
+    most_values = max(tiled_attention.TILE_VALUES, limits.lanes * per_query)
+    tile = min(most_queries * per_query, most_values) * limits.itemsize
+    rows = limits.ctx // spec.rate if spec.rate else 0
+    index_queries = 0
+    products = 0
+    if spec.indexer:
+        index_queries = tokens * spec.indexer.heads * spec.indexer.head_dim * limits.itemsize
+        products = min(most_queries * spec.indexer.heads * rows, indexer.most_products()) * _FLOAT32
+    # A tile's scores or chosen rows are held in parts, joined, and masked.
+    live = 3 * queries + 6 * terms + index_queries + max(3 * tile, tile + 2 * products)
+    return _Stage(live, max(queries, terms, index_queries, tile, products))
 
 
 def _gated_delta(spec: declared.GatedDelta, limits: Limits, tokens: int) -> _Stage:

@@ -40,6 +40,9 @@ class KvBuffer:
         """Write at the sequence's end or past it, which no other sequence reads."""
         self.parts[-1].block.write(key, position, tokens)
 
+    def written_array(self, key: StateKey) -> mx.array:
+        return self.parts[-1].block.arrays[key]
+
     def written_arrays(self) -> list[mx.array]:
         return list(self.parts[-1].block.arrays.values())
 

@@ -11,6 +11,7 @@ from twinkv_common.model.support import Kind
 from ..parallel import Group
 from ..weights.modules import Weights
 from .attention import Attention
+from .compressed_attention import CompressedAttention
 from .feed_forward import FeedForward
 from .gated_delta import GatedDelta
 from .hyper_connections import connection
@@ -21,6 +22,7 @@ from .sliding_attention import SlidingAttention
 _MIXERS: dict[Kind, Callable[[Any, Weights, int], Mixer]] = {
     Kind.ATTENTION: Attention,
     Kind.SLIDING_ATTENTION: SlidingAttention,
+    Kind.COMPRESSED_ATTENTION: CompressedAttention,
     Kind.GATED_DELTA: GatedDelta,
 }
 

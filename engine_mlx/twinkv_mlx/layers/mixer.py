@@ -1,8 +1,9 @@
 """What the mixers have in common: the rows that they work on, and how they keep state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import mlx.core as mx
 
@@ -10,6 +11,8 @@ from twinkv_common.model.tensors import StateKey
 
 from ..cache.sequence import KvBuffer
 from ..cache.state import FrozenState, Stack, StackedStates, Tensors
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -24,6 +27,7 @@ class RowGroup:
     rows: int
     state: StackedStates
     updates: list[Callable[[Sequence[int]], Tensors]] = field(default_factory=list)
+    _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     @property
     def count(self) -> int:
@@ -33,6 +37,13 @@ class RowGroup:
     def part_of(self, packed: mx.array) -> mx.array:
         """`[rows, count, channels]`, from the step's `[1, tokens, channels]`."""
         return packed[:, self.tokens].reshape(self.rows, self.count, packed.shape[-1])
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What depends on the rows' positions alone, made by the first layer that asks for it."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        found: T = self._shared[key]
+        return found
 
 
 @dataclass
