@@ -152,8 +152,8 @@ class CompressedAttention(Mixer):
         kept = [tensor for context in contexts.values() for tensor in context.after.values()]
         for compressor in self._compressors:
             kept += [segment.kv.written_array(compressor.rows.key) for segment in segments]
-        output = mx.depends(output, kept)
-        return output
+        after_state: mx.array = mx.depends(output, kept)
+        return after_state
 
     def from_declared(self, name: str, tensor: mx.array, length: int) -> mx.array:
         if name in self._compressor_of:
