@@ -2,7 +2,7 @@
 
 import gc
 from dataclasses import replace
-from itertools import pairwise, product
+from itertools import pairwise
 
 import pytest
 
@@ -13,6 +13,7 @@ from tests.support.models import (
     CONTRACT_MODELS,
     HYBRID,
     RAW,
+    cases,
     cold,
     empty_engine,
     feed,
@@ -24,7 +25,7 @@ from twinkv_common.engine import Row, Sampling, run_step
 ENGINES = [*BACKENDS, "hopper-steps"]
 each_engine = pytest.mark.parametrize("backend", ENGINES)
 each_model = pytest.mark.parametrize(
-    ("backend", "name"), [*product(ENGINES, CONTRACT_MODELS), *GENERIC_CASES]
+    ("backend", "name"), [*cases(ENGINES, CONTRACT_MODELS), *GENERIC_CASES]
 )
 
 PENALISED = Sampling(seed=3, frequency_penalty=0.7, top_k=20, keep_logits=True)

@@ -1,7 +1,5 @@
 """One contract for both engines: however a state was reached, it equals a cold run."""
 
-from itertools import product
-
 import numpy as np
 import pytest
 
@@ -11,7 +9,9 @@ from tests.support.generic_models import GENERIC_MODELS
 from tests.support.models import (
     BACKENDS,
     CONTRACT_MODELS,
+    MORE_CONTRACT_MODELS,
     RAW,
+    cases,
     cold,
     empty_engine,
     feed,
@@ -21,7 +21,7 @@ from tests.support.models import (
 from twinkv_common.engine import CacheFullError, Row, run_step
 
 pytestmark = pytest.mark.parametrize(
-    ("backend", "name"), [*product(BACKENDS, CONTRACT_MODELS), *GENERIC_CASES]
+    ("backend", "name"), [*cases(BACKENDS, CONTRACT_MODELS + MORE_CONTRACT_MODELS), *GENERIC_CASES]
 )
 
 

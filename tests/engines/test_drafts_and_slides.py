@@ -13,7 +13,9 @@ from tests.support.models import (
     BACKENDS,
     CONTRACT_MODELS,
     HYBRID,
+    MORE_CONTRACT_MODELS,
     RAW,
+    cases,
     cold,
     empty_engine,
     feed,
@@ -35,8 +37,10 @@ def decode(engine, lane, prompt, settings, count):
     return tokens
 
 
-@pytest.mark.parametrize("backend", [*BACKENDS, "hopper-steps"])
-@pytest.mark.parametrize("name", CONTRACT_MODELS)
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    cases([*BACKENDS, "hopper-steps"], CONTRACT_MODELS) + cases(BACKENDS, MORE_CONTRACT_MODELS),
+)
 def test_none_some_and_all_drafts_accepted_in_one_batch(backend, name):
     engine, _ = empty_engine(backend, name)
     settings = Sampling(seed=5, frequency_penalty=1, keep_logits=True)
@@ -63,8 +67,9 @@ def test_none_some_and_all_drafts_accepted_in_one_batch(backend, name):
         same(sample.logits, cold(engine, prompt + plain[: n + 1]))
 
 
-@each_backend
-@pytest.mark.parametrize("name", ["qwen3_5", "gemma3"])
+@pytest.mark.parametrize(
+    ("backend", "name"), cases(BACKENDS, ["qwen3_5", "gemma3", "deepseek_v4", "gemma4_shared_kv"])
+)
 def test_a_snapshot_taken_after_part_of_a_draft_equals_a_cold_run(backend, name):
     engine, limits = empty_engine(backend, name)
     sequence, _ = computed(engine, limits, text(62, 0))

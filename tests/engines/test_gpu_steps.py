@@ -14,6 +14,7 @@ from tests.support.models import (
     GPU_STEPS,
     HYBRID,
     RAW,
+    cases,
     cold,
     empty_engine,
     feed,
@@ -55,10 +56,10 @@ def test_a_decode_step_is_one_program_up_to_its_samples(top_k, sampled_by, monke
     assert [name for name, _ in calls] == ["decode", sampled_by, "commit_layers"]
 
 
-@pytest.mark.parametrize("name", CONTRACT_MODELS)
+@pytest.mark.parametrize(("backend", "name"), cases(["hopper-steps"], CONTRACT_MODELS))
 @pytest.mark.parametrize("draft", [[], [9, 9]], ids=["plain", "drafted"])
-def test_decodes_ride_with_a_chunk_and_each_equals_a_cold_run(name, draft, monkeypatch):
-    engine, _ = empty_engine("hopper-steps", name)
+def test_decodes_ride_with_a_chunk_and_each_equals_a_cold_run(backend, name, draft, monkeypatch):
+    engine, _ = empty_engine(backend, name)
     reference, _ = empty_engine("jax", name)
     prompts = [text(63, 0), text(30, 1), text(70, 2)]
     for lane, prompt in enumerate(prompts):

@@ -3,10 +3,14 @@
 import json
 import shutil
 
+import mlx.core as mx
+import numpy as np
 import pytest
+from mlx.utils import tree_flatten
+from mlx_lm.utils import load_model
 from safetensors.numpy import load_file, save_file
 
-from tests.support.engine_checks import worst_error
+from tests.support.engine_checks import TOKENS, last_logits, worst_error
 from tests.support.models import (
     BACKENDS,
     FIXTURES,
@@ -23,14 +27,21 @@ pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     "name",
     [
+        "deepseek_v4",
         "gemma3",
+        pytest.param("gemma4", marks=pytest.mark.slow),
+        pytest.param("gemma4_moe", marks=pytest.mark.slow),
+        pytest.param("gemma4_shared_kv", marks=pytest.mark.slow),
+        pytest.param("gpt_oss", marks=pytest.mark.slow),
         "llama",
+        pytest.param("ministral3", marks=pytest.mark.slow),
         pytest.param("mistral", marks=pytest.mark.slow),
         "qwen2",
         "qwen3",
         "qwen3_moe",
         "qwen3_5",
         pytest.param("qwen3_5_moe", marks=pytest.mark.slow),
+        pytest.param("qwen3_next", marks=pytest.mark.slow),
         "tiny-hybrid",
     ],
 )
@@ -50,14 +61,22 @@ def test_bfloat16_strays_about_as_far_as_it_does_in_transformers(backend, name):
 
 
 def test_an_mlx_conversion_does_not_get_its_norms_shifted_twice(backend, tmp_path):
-    import mlx.core as mx
-    from mlx.utils import tree_flatten
-    from mlx_lm.utils import load_model
-
     model, _ = load_model(HYBRID)
     mx.save_safetensors(str(tmp_path / "model.safetensors"), dict(tree_flatten(model.parameters())))
     shutil.copy(HYBRID / "config.json", tmp_path)
     assert worst_error(load_engine(backend, tmp_path)[0], "tiny-hybrid") < 1e-3
+
+
+@pytest.mark.slow
+def test_rope_traditional_pairs_neighbours_as_mlx_lm_does(backend, tmp_path):
+    folder = shutil.copytree(source_of("llama"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    del config["rope_parameters"]  # which mlx-lm's Llama does not read
+    (folder / "config.json").write_text(json.dumps(config | {"rope_traditional": True}))
+    model, _ = load_model(folder)
+    model.set_dtype(mx.float32)
+    theirs = np.array(model(mx.array([TOKENS]))[0])[[-4, -2, -1]]
+    np.testing.assert_allclose(last_logits(load_engine(backend, folder)[0]), theirs, atol=1e-3)
 
 
 @pytest.mark.parametrize("fault", ["missing", "misshapen"])

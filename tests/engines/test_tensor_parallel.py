@@ -9,12 +9,21 @@ from twinkv_common.engine import Row, run_step
 from twinkv_common.errors import StartupError
 
 BOTH = [("jax", 2), ("mlx", 2)]
+RARER = (
+    "gemma3",
+    "gemma4_moe",
+    "gemma4_shared_kv",
+    "gpt_oss",
+    "deepseek_v4",
+    "qwen3_next",
+    "ministral3",
+)
 
 
 @pytest.mark.parametrize(
     ("backend", "tp_size", "name"),
     [(*ranks, name) for ranks in BOTH for name in ("llama", "qwen3_5_moe")]
-    + [pytest.param(*ranks, "gemma3", marks=pytest.mark.slow) for ranks in BOTH]
+    + [pytest.param(*ranks, name, marks=pytest.mark.slow) for ranks in BOTH for name in RARER]
     + [pytest.param("jax", 4, "qwen3", marks=pytest.mark.slow)],
 )
 def test_logits_match_transformers(backend, tp_size, name):
@@ -24,7 +33,8 @@ def test_logits_match_transformers(backend, tp_size, name):
 
 @pytest.mark.parametrize(
     ("backend", "tp_size", "name"),
-    [*((*ranks, name) for ranks in BOTH for name in ("qwen3_5", "gemma3")), ("jax", 4, "qwen3")],
+    [(*ranks, name) for ranks in BOTH for name in ("qwen3_5", "gemma3", "gemma4", "deepseek_v4")]
+    + [("jax", 4, "qwen3")],
 )
 @pytest.mark.slow
 def test_a_state_saved_at_one_degree_opens_at_another(backend, tp_size, name):

@@ -8,6 +8,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import tokenizers
 
 from tests.support.generic_models import GENERIC_MODELS, generic_source
@@ -31,8 +32,20 @@ GPU_STEPS = {
     "ampere-steps": Kernels(cpu=False, block=128),
 }
 # Between them, these have every kind of state that a layer can keep.
-CONTRACT_MODELS = ["qwen3", "qwen3_5", "gemma3"]
+CONTRACT_MODELS = ["qwen3", "qwen3_5", "gemma3", "deepseek_v4", "gemma4_shared_kv"]
+# These keep the same kinds of state, and compute them in other ways.
+MORE_CONTRACT_MODELS = ["gpt_oss", "gemma4_moe", "qwen3_next", "ministral3"]
+_QUICK_MODELS = {"qwen3", "qwen3_5", "gemma3"}
 RAW = Sampling(temperature=0, keep_logits=True)
+
+
+def cases(backends, names):
+    """Parameters for `backend` and `name`. Each model costs a compilation, so most are slow."""
+    return [
+        pytest.param(backend, name, marks=() if name in _QUICK_MODELS else pytest.mark.slow)
+        for backend in backends
+        for name in names
+    ]
 
 
 def source_of(name):
