@@ -1,5 +1,6 @@
 """Each tuned JAX kernel, and the plain XLA one that a GPU runs, against NumPy."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -63,6 +64,28 @@ def test_attention_reads_only_the_live_tokens_of_its_own_pages(kind, count, grou
     for row in range(2):
         for t in range(lengths[row] - starts[row]):
             expected = attend(queries[row, t], *kv[:, row, : starts[row] + t + 1], sinks)
+            np.testing.assert_allclose(ours[row, t], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("count", [pytest.param(5, marks=pytest.mark.slow), 12])
+def test_a_chunk_longer_than_the_window_sees_only_the_window(count):
+    window, starts = 4, (9, 2)
+    kv = rng.normal(size=(2, 2, max(starts) + count, 2, 8)).astype(np.float32)
+    queries = rng.normal(size=(2, count, 2, 3, 8)).astype(np.float32)
+    sinks = rng.normal(size=(2, 3)).astype(np.float32)
+    rings = np.zeros_like(kv[:, :, :window])
+    own = np.zeros_like(kv[:, :, :count])
+    for row, start in enumerate(starts):
+        for position in range(start):
+            rings[:, row, position % window] = kv[:, row, position]
+        own[:, row] = kv[:, row, start : start + count]
+    pools = KvPool(*rings.view(np.uint32)), KvPool(*own.view(np.uint32))
+    attention = jax.jit(KINDS["gpu"].window_attention)
+    ours = np.array(attention(queries, *pools, np.arange(2), np.array(starts), sinks))
+    for row, start in enumerate(starts):
+        for t in range(count):
+            seen = kv[:, row, max(start + t + 1 - window, 0) : start + t + 1]
+            expected = attend(queries[row, t], *seen, sinks)
             np.testing.assert_allclose(ours[row, t], expected, atol=1e-4)
 
 

@@ -15,18 +15,30 @@ def window_attention(
     starts: Array,
     sinks: Array | None = None,
 ) -> Array:
-    keys = from_bits(jnp.concatenate([read_lanes(rings.keys, lanes), own.keys], 1))
-    values = from_bits(jnp.concatenate([read_lanes(rings.values, lanes), own.values], 1))
-    seen = _seen(starts, window=rings.keys.shape[1], count=queries.shape[1])
-    output, log_total = attend(scale_queries(queries, keys.dtype), keys, values, seen)
-    return with_sinks(output, log_total, sinks)
+    """A chunk of several whole windows is cut into blocks, each of which is a row of its own.
 
+    A block sees only itself and the one before it, so the scores do not grow as the chunk's square.
+    """
+    count = queries.shape[1]
+    window = rings.keys.shape[1]
+    block = count if count % window else window
 
-def _seen(starts: Array, *, window: int, count: int) -> Array:
-    """`[B, T, window + T]`: which of the ring's slots and the step's tokens each query sees."""
+    def in_blocks(x: Array) -> Array:
+        return x.reshape(-1, block, *x.shape[2:])
+
+    def after_window(ring: Array, tokens: Array) -> Array:
+        before = ring
+        if block < count:
+            before = in_blocks(jnp.concatenate([ring, tokens[:, :-block]], 1))
+        return jnp.concatenate([before, in_blocks(tokens)], 1)
+
+    keys = from_bits(after_window(read_lanes(rings.keys, lanes), own.keys))
+    values = from_bits(after_window(read_lanes(rings.values, lanes), own.values))
     positions = starts[:, None] + jnp.arange(count)
     newest = starts[:, None] - 1
     in_ring = newest - (newest - jnp.arange(window)) % window  # negative if never written
-    key_positions = jnp.concatenate([in_ring, positions], 1)[:, None]
-    distance = positions[:, :, None] - key_positions
-    return (key_positions >= 0) & (distance >= 0) & (distance < window)
+    key_positions = after_window(in_ring, positions)[:, None]
+    distance = in_blocks(positions)[:, :, None] - key_positions
+    seen = (key_positions >= 0) & (distance >= 0) & (distance < window)
+    output, log_total = attend(scale_queries(in_blocks(queries), keys.dtype), keys, values, seen)
+    return with_sinks(output, log_total, sinks).reshape(queries.shape)
