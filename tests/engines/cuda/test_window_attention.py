@@ -12,9 +12,16 @@ from tests.support.attention import (
     small_spec,
     worst_share_of_tolerance,
 )
+from tests.support.configs import CONFIG_DEEPSEEK_V4_FLASH
+from twinkv_common.model.families import read_config
 from twinkv_jax.cache.pool import NO_LANE, KvPool
 from twinkv_jax.kernels import Kernels
-from twinkv_jax.kernels.cuda import window_attention, window_prefill
+from twinkv_jax.kernels.cuda import (
+    decode_attention,
+    prefill_attention,
+    window_attention,
+    window_prefill,
+)
 from twinkv_jax.kernels.xla import window as xla_window
 
 HOPPER = frozenset({"window_attention", "window_prefill"})
@@ -75,6 +82,13 @@ def test_each_token_attends_to_its_window(starts, count, heads, group, dim, has_
 def test_its_trial_passes(kernel):
     comparisons = kernel.trial(small_spec(sinks=True), "bfloat16", interpret=True)
     assert worst_share_of_tolerance(comparisons) < 0.7
+
+
+@pytest.mark.parametrize(
+    "kernel", [decode_attention, prefill_attention, window_attention, window_prefill]
+)
+def test_a_model_with_no_ordinary_attention_has_no_trial(kernel):
+    assert kernel.trial(read_config(CONFIG_DEEPSEEK_V4_FLASH), "bfloat16", interpret=True) == []
 
 
 def test_a_window_that_is_not_whole_pages_has_no_trial():
