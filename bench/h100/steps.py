@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 
 from twinkv_common.engine import FROM_HEAD, Row, Sampling
 from twinkv_common.model.default_lanes import default_lanes
-from twinkv_common.model.layers import Experts, MlpAndExperts
 from twinkv_common.model.sharding import Sharding
 from twinkv_common.model.sizing import Device, Limits, resident_bytes, size_for
 from twinkv_common.model.spec import ModelSpec
@@ -159,9 +158,7 @@ class AbstractEngine:
         return counts
 
     def _experts_chosen(self, tokens: int) -> float:
-        experts = self.spec.layers[0].feed_forward
-        if isinstance(experts, MlpAndExperts):
-            experts = experts.experts
-        if not isinstance(experts, Experts):
+        experts = self.spec.layers[0].experts
+        if not experts:
             return 0
         return experts.count * (1 - (1 - experts.active / experts.count) ** tokens)
