@@ -17,6 +17,7 @@ from twinkv_jax.kernels.xla.indexer import NO_ROW, IndexQueries, choose_rows
 from twinkv_jax.kernels.xla.tiling import Tiling
 from twinkv_jax.layers import compressed_attention
 from twinkv_jax.layers.batch import Batch, join_tokens, split_tokens
+from twinkv_jax.mesh import Mesh, program
 
 WINDOWED = CompressedAttention(
     width=12,
@@ -281,3 +282,21 @@ def test_the_earlier_of_equal_rows_is_chosen_whatever_the_sign_of_a_zero(block_b
     )
     choose = jax.jit(partial(choose_rows, top_k=3, tiling=tiling, sharded=False))
     assert np.sort(choose(queries, rows)[0]).tolist() == [[1, 2, 4], [0, 1, 3], [NO_ROW, 0, 1]]
+
+
+@pytest.mark.slow
+def test_eight_ranks_that_split_the_queries_choose_as_one_does():
+    random = np.random.default_rng(0)
+    pool = random.normal(size=(2, PAGE, 2)).astype(np.float32).view(np.uint32)
+    keys = CompressedRows(pool, np.array([[1, 0]]), np.array([32]), pool[0, :4].reshape(1, 8), 4)
+    queries = IndexQueries(
+        heads=random.normal(size=(1, 64, 2, 8)),
+        head_weights=random.normal(size=(1, 64, 2)),
+        positions=np.arange(64, 128)[None],
+    )
+    choose = partial(choose_rows, top_k=3, tiling=TILING)
+    on_ranks = program()(lambda *arrays: choose(*arrays, sharded=True))
+    mesh = Mesh(8)
+    chosen = mesh.run(on_ranks, *jax.tree.map(mesh.replicate, (queries, keys)))
+    alone = jax.jit(partial(choose, sharded=False))(queries, keys)
+    np.testing.assert_array_equal(chosen, np.repeat(alone, 8, axis=0))
