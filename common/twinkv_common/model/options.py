@@ -8,8 +8,6 @@ import json
 from collections.abc import Container, Mapping
 from typing import Any
 
-from ..errors import ArchitectureError
-
 Options = Mapping[str, Container[Any]]
 
 
@@ -22,15 +20,19 @@ ANY: Container[Any] = _AnyValue()  # for an option that is implemented, or that 
 UNSET: Container[Any] = ()  # for one that works only if it is absent or null
 
 
+class OptionError(Exception):
+    """The layers do not implement a value. `key` may go on into a dictionary, after a dot."""
+
+    def __init__(self, key: str, value: object) -> None:
+        if isinstance(value, list | dict):  # which may be long
+            super().__init__(f"this config's {key} is not supported")
+        else:
+            super().__init__(f"the option {key}={json.dumps(value)} is not supported")
+        self.option = key.partition(".")[0]
+
+
 def refuse_unimplemented(config: Mapping[str, Any], options: Options) -> None:
     for key, accepted in options.items():
         value = config.get(key)
         if value is not None and value not in accepted:
-            raise unsupported(key, value)
-
-
-def unsupported(key: str, value: object) -> ArchitectureError:
-    """A list or a dictionary may be long, so only its key is named."""
-    if isinstance(value, list | dict):
-        return ArchitectureError(f"this config's {key} is not supported")
-    return ArchitectureError(f"the option {key}={json.dumps(value)} is not supported")
+            raise OptionError(key, value)

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .options import ANY, UNSET, Options, refuse_unimplemented, unsupported
+from .options import ANY, UNSET, OptionError, Options, refuse_unimplemented
 
+_KINDS = ("default", "mrope", "linear", "llama3", "yarn", "proportional")
 # Nearly any key of a RoPE dictionary changes the rotation, so one that is not here is refused.
 _KEYS: Options = {
     "rope_type": ANY,
@@ -55,9 +56,12 @@ class Rope:
     def from_config(config: Mapping[str, Any], head_dim: int, partial: float = 1.0) -> "Rope":
         """`partial` is the share of a head that is rotated, unless the config says."""
         stated = rope_dictionary(config)
-        refuse_unimplemented(stated, {key: _KEYS.get(key, UNSET) for key in stated})
-        scaling = config.get("rope_scaling") or stated
+        source = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+        scaling = config.get(source) or {}
         kind = scaling.get("rope_type") or scaling.get("type") or "default"
+        if kind not in _KINDS:
+            raise OptionError(f"{source}.rope_type", kind)
+        refuse_unimplemented(stated, {key: _KEYS.get(key, UNSET) for key in stated})
         settings = {key: value for key, value in {**config, **stated}.items() if value is not None}
         rope = _of_kind(kind, settings, head_dim, settings.get("partial_rotary_factor", partial))
         if config.get("rope_traditional"):
@@ -83,8 +87,6 @@ def _of_kind(kind: str, settings: Mapping[str, Any], head_dim: int, partial: flo
     if base <= 0:
         raise ValueError(f"rope_theta is {base!r}")
     plain = [base ** (-n / dims) for n in range(0, dims, 2)]
-    if kind in ("default", "mrope"):
-        return Rope(tuple(plain))
     if kind == "linear":
         return Rope(_slowed(plain, float(settings["factor"]), shares=[1.0] * len(plain)))
     if kind == "llama3":
@@ -93,7 +95,7 @@ def _of_kind(kind: str, settings: Mapping[str, Any], head_dim: int, partial: flo
         return _yarn(plain, settings, base=base, dims=dims)
     if kind == "proportional":
         return _proportional(settings, base=base, dims=dims, head_dim=head_dim)
-    raise unsupported("rope_type", kind)
+    return Rope(tuple(plain))
 
 
 def _proportional(settings: Mapping[str, Any], base: float, dims: int, head_dim: int) -> Rope:

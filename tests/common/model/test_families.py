@@ -55,15 +55,10 @@ def test_a_mistral_3_may_hold_a_plain_mistral():
     ("config", "named"),
     [
         (with_text(DEVSTRAL, model_type="mistral4"), 'model_type="mistral4"'),
-        (with_text(GEMMA4, num_kv_shared_layers=30), "num_kv_shared_layers=30"),
         (with_text(GEMMA4, num_hidden_layers=31), "sliding_attention last"),
-        (V4 | {"compress_ratios": [16] * 43}, "compress_ratios=16"),
-        (V4 | {"compress_ratios": [0] * 43}, "no KV by token"),
-        (V4 | {"topk_method": "group_limited_greedy"}, "topk_method"),
-        (V4 | {"swiglu_limit": 0}, "swiglu_limit"),
     ],
 )
-def test_what_the_layers_cannot_express_is_named(config, named):
+def test_what_only_mlx_lm_implements_is_left_to_it_by_name(config, named):
     assert named in read_config(config).generic.refusal
 
 
@@ -71,12 +66,16 @@ def test_what_the_layers_cannot_express_is_named(config, named):
     ("change", "named"),
     [
         ({"compress_ratios": [4, 128]}, "compress_ratios has 2 entries for 43 layers"),
+        ({"compress_ratios": [16] * 43}, "compress_ratios=16"),
+        ({"topk_method": "group_limited_greedy"}, "topk_method"),
+        ({"swiglu_limit": 0}, "swiglu_limit"),
+        ({"index_head_dim": 32}, "index_head_dim"),
         ({"o_groups": 7}, "o_groups"),
         ({"num_experts_per_tok": 257}, "num_experts_per_tok"),
         ({"rope_theta": -1}, "rope_theta"),
         ({"index_topk": None}, "index_topk"),
     ],
 )
-def test_a_value_that_makes_no_model_is_named(change, named):
+def test_a_value_that_nothing_implements_is_refused_by_name(change, named):
     with pytest.raises(StartupError, match=named):
         read_config(V4 | change)

@@ -46,10 +46,10 @@ def test_the_older_keys_give_the_model_that_transformers_5_describes():
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
-        ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ({"hidden_activation": "relu"}, 'hidden_activation="relu"'),
-        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, 'rope_type="dynamic"'),
+        (
+            {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
+            'rope_scaling.rope_type="dynamic"',
+        ),
         ({"layer_types": ["sliding_attention"] * 4}, "layer_types"),
         ({"quantization": {"bits": 7}}, "7-bit"),
         ({"quantization": {"bits": 4, "mode": "mxfp4", "group_size": 32}}, "mxfp4"),
@@ -59,6 +59,12 @@ def test_the_older_keys_give_the_model_that_transformers_5_describes():
 )
 def test_what_the_layers_cannot_express_is_left_to_mlx_lm_by_name(change, named):
     assert named in read_config(TINY | change, [AFFINE]).generic.refusal
+
+
+def test_an_option_that_mlx_lm_would_ignore_is_refused_whatever_the_format():
+    change = {"attn_logit_softcapping": 50.0, "quantization": {"bits": 7}}
+    with pytest.raises(StartupError, match=r"attn_logit_softcapping=50\.0 is not supported: use"):
+        read_config(TINY | change)
 
 
 def test_a_slide_is_refused_for_the_windows():

@@ -57,14 +57,15 @@ NOT_IN_THE_FORWARD_PASS = {
 DORMANT = {
     "llama": {"sliding_window"},
     "mistral": {"max_position_embeddings"},  # its window is shorter
-    "qwen2": {"sliding_window", "max_window_layers"},
-    "qwen3": {"sliding_window", "max_window_layers"},
-    "qwen3_moe": {"sliding_window", "intermediate_size"},
+    "qwen2": {"use_sliding_window", "sliding_window", "max_window_layers"},
+    "qwen3": {"use_sliding_window", "sliding_window", "max_window_layers"},
+    "qwen3_moe": {"use_sliding_window", "sliding_window", "intermediate_size"},
     "qwen3_5_text": {
         "num_experts_per_tok",
         "moe_intermediate_size",
         "shared_expert_intermediate_size",
         "norm_topk_prob",
+        "decoder_sparse_step",
     },
     "qwen3_5_moe_text": {"intermediate_size"},
     "gemma4_text": {"use_double_wide_mlp", "vocab_size_per_layer_input"},
@@ -95,7 +96,7 @@ OTHER_VALUES = {
     "rope_scaling": {"rope_type": "longrope"},
     "compress_rates": {"heavily_compressed_attention": 16},
     "mlp_only_layers": [0],
-    "partial_rotary_factor": 0.75,
+    "partial_rotary_factor": 0.125,
     "max_position_embeddings": 2**21,
     "use_bidirectional_attention": "all",
     "full_attention_interval": 1,
@@ -107,6 +108,8 @@ NAMED_INSTEAD = {  # what a refusal names, where that is more to the point than 
     "rope_parameters": "longrope",
     "rope_scaling": "longrope",
     "num_hidden_layers": "layer_types",
+    "mlp_only_layers": "intermediate_size",
+    "decoder_sparse_step": "intermediate_size",
     "enable_moe_block": "num_experts",
     "vocab_size": "vocab_size_per_layer_input",
     "hidden_size_per_layer_input": "vocab_size_per_layer_input",
@@ -117,13 +120,20 @@ def golden_config(name):
     return json.loads((FIXTURES / "golden" / name / "config.json").read_text())
 
 
+def defaults_of(options_class):
+    return {field.name: field.default for field in dataclasses.fields(options_class)}
+
+
+def mlx_lm_options(model_type):
+    if not TYPES[model_type][1]:
+        return {}
+    module, name = TYPES[model_type][1].split(".")
+    return defaults_of(getattr(importlib.import_module(f"mlx_lm.models.{module}"), name))
+
+
 def options_of(model_type):
     """Each option's default."""
-    classes = [transformers.CONFIG_MAPPING[model_type]]
-    if TYPES[model_type][1]:
-        module, name = TYPES[model_type][1].split(".")
-        classes.append(getattr(importlib.import_module(f"mlx_lm.models.{module}"), name))
-    defaults = {field.name: field.default for each in classes for field in dataclasses.fields(each)}
+    defaults = defaults_of(transformers.CONFIG_MAPPING[model_type]) | mlx_lm_options(model_type)
     return defaults | {"is_causal": True, "per_layer_config": None}  # any config may have these
 
 
@@ -185,3 +195,20 @@ def test_an_unknown_key_is_refused_by_name_among_the_rope_parameters_alone(model
         dictionary["short_factor"] = 2.0
         assert "short_factor=2.0" in outcome(config)
         del dictionary["short_factor"]
+
+
+@pytest.mark.parametrize("model_type", TYPES)
+def test_mlx_lm_gets_a_refused_option_only_if_it_reads_that_option(model_type):
+    read = mlx_lm_options(model_type).keys()
+    if model_type == "ministral3":  # a Mistral 3 may hold a Mistral too
+        read |= mlx_lm_options("mistral").keys()
+    assert set(FAMILIES[model_type].generic_options) <= read
+    config = golden_config(TYPES[model_type][0]) | {"model_type": model_type}
+    with pytest.raises(StartupError, match="is_causal=false is not supported: use a model"):
+        read_config(config | {"is_causal": False})
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen3", "qwen3_moe"])
+def test_a_qwen_with_a_window_in_force_is_refused(model_type):
+    window = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+    assert "use_sliding_window=true" in outcome(golden_config(model_type) | window)

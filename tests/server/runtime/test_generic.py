@@ -241,7 +241,8 @@ def test_a_model_is_sized_before_its_weights_are_there(tmp_path):
 def test_the_trained_hybrid_passes_the_probe_on_the_generic_path(tmp_path):
     folder = shutil.copytree(HYBRID, tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
-    config["text_config"]["use_sliding_window"] = True  # which we refuse, and mlx-lm ignores
+    # Only mlx-lm has this type, and at a factor of 1 it is the plain rotation.
+    config["text_config"]["rope_parameters"] |= {"rope_type": "deepseek_yarn", "factor": 1.0}
     (folder / "config.json").write_text(json.dumps(config))
     settings = Settings(model=str(folder), speculate="ngram")
     result = Probe(settings, select_backend("mlx", tmp_path), branches=2).run()

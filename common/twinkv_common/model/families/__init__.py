@@ -1,12 +1,13 @@
 """From a `config.json` to a `ModelSpec`. Each family is one file, and one row here."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from ...errors import ArchitectureError, StartupError
 from ..formats import FORMATS, Format
 from ..layers import Norm
-from ..options import UNSET, Options, refuse_unimplemented
+from ..options import OptionError, refuse_unimplemented
+from ..quantization import Quantization
 from ..quantization_config import FormatError, read_quantization
 from ..spec import Generic, ModelSpec
 from . import (
@@ -22,65 +23,30 @@ from . import (
     qwen3_5,
     qwen3_next,
 )
+from .family import USUAL_OPTIONS, Family
 from .parts import Config
 
-
-@dataclass(frozen=True)
-class Family:
-    """`read` raises `ArchitectureError` for an option that the layers cannot express."""
-
-    read: Callable[[Config], ModelSpec]
-    # What the models' makers advise, in the keys of generation_config.json. An architecture that
-    # unrelated makers share has none.
-    sampling: Mapping[str, float] = field(default_factory=dict)
-    # Where it differs from `_USUAL_OPTIONS`: what it implements besides, and what else it refuses.
-    options: Options = field(default_factory=dict)
-    # Whether weights in a format that the engine lacks go to mlx-lm.
-    other_formats_are_generic: bool = False
-
-
-# The options that change what a model computes, with the values that every family implements.
-_USUAL_OPTIONS: Options = {
-    "is_causal": (True,),
-    "is_encoder_decoder": (False,),
-    "use_bidirectional_attention": (False,),
-    "per_layer_config": ({},),
-    "hidden_act": ("silu", "swish"),
-    "use_sliding_window": (False,),
-    "attn_logit_softcapping": (0,),
-    "final_logit_softcapping": (0,),
-    "llama_4_scaling": UNSET,  # vLLM's form of `llama_4_scaling_beta`
-    "mlp_only_layers": ([],),
-    "decoder_sparse_step": (1,),
-}
-
-_GEMMA3 = Family(gemma3.read, gemma3.SAMPLING, gemma3.OPTIONS, other_formats_are_generic=True)
-_GEMMA4 = Family(gemma4.read, gemma4.SAMPLING, gemma4.OPTIONS, other_formats_are_generic=True)
-_MINISTRAL3 = Family(ministral3.read, options=ministral3.OPTIONS, other_formats_are_generic=True)
-
 FAMILIES = {  # by `model_type`
-    "llama": Family(llama.read),
-    "mistral": Family(mistral.read),
-    "ministral3": _MINISTRAL3,
-    "mistral3": _MINISTRAL3,
-    "qwen2": Family(qwen2.read, qwen2.SAMPLING),
-    "qwen3": Family(qwen3.read, qwen3.SAMPLING),
-    "qwen3_moe": Family(qwen3.read_moe, qwen3.SAMPLING),
-    "qwen3_5": Family(qwen3_5.read, qwen3_5.SAMPLING, qwen3_5.DENSE_OPTIONS),
-    "qwen3_5_text": Family(qwen3_5.read, qwen3_5.SAMPLING, qwen3_5.DENSE_OPTIONS),
-    "qwen3_5_moe": Family(qwen3_5.read_moe, qwen3_5.SAMPLING, qwen3_5.OPTIONS),
-    "qwen3_5_moe_text": Family(qwen3_5.read_moe, qwen3_5.SAMPLING, qwen3_5.OPTIONS),
-    "qwen3_next": Family(
-        qwen3_next.read, options=qwen3_next.OPTIONS, other_formats_are_generic=True
-    ),
-    "gemma3": _GEMMA3,
-    "gemma3_text": _GEMMA3,
-    "gemma4": _GEMMA4,
-    "gemma4_text": _GEMMA4,
-    "gemma4_unified": replace(_GEMMA4, read=gemma4.read_unified),
-    "gemma4_unified_text": replace(_GEMMA4, read=gemma4.read_unified),
-    "gpt_oss": Family(gpt_oss.read, other_formats_are_generic=True),
-    "deepseek_v4": Family(deepseek_v4.read, options=deepseek_v4.OPTIONS),
+    "llama": llama.FAMILY,
+    "mistral": mistral.FAMILY,
+    "ministral3": ministral3.FAMILY,
+    "mistral3": ministral3.FAMILY,
+    "qwen2": qwen2.FAMILY,
+    "qwen3": qwen3.DENSE,
+    "qwen3_moe": qwen3.MOE,
+    "qwen3_5": qwen3_5.DENSE,
+    "qwen3_5_text": qwen3_5.DENSE,
+    "qwen3_5_moe": qwen3_5.MOE,
+    "qwen3_5_moe_text": qwen3_5.MOE,
+    "qwen3_next": qwen3_next.FAMILY,
+    "gemma3": gemma3.FAMILY,
+    "gemma3_text": gemma3.FAMILY,
+    "gemma4": gemma4.FAMILY,
+    "gemma4_text": gemma4.FAMILY,
+    "gemma4_unified": gemma4.UNIFIED,
+    "gemma4_unified_text": gemma4.UNIFIED,
+    "gpt_oss": gpt_oss.FAMILY,
+    "deepseek_v4": deepseek_v4.FAMILY,
 }
 
 _CONTEXT_KEYS = (
@@ -124,6 +90,22 @@ def _read_family(model_type: object, config: Config, formats: Collection[Format]
         raise ArchitectureError(f"the architecture {model_type!r} is not supported")
     family = FAMILIES[model_type]
     try:
+        refuse_unimplemented(config, {**USUAL_OPTIONS, **family.options})
+        quantization = _quantization(family, config, formats)
+        spec = family.read(config)
+    except OptionError as error:
+        if error.option in family.generic_options:
+            raise ArchitectureError(str(error)) from error
+        raise StartupError(f"{error}: use a model without it, or correct config.json") from error
+    if not spec.token_bytes(itemsize=2):  # the cache is sized in tokens
+        raise ArchitectureError("a model whose layer_types keep no KV by token is not supported")
+    return replace(spec, quantization=quantization)
+
+
+def _quantization(
+    family: Family, config: Config, formats: Collection[Format]
+) -> Quantization | None:
+    try:
         quantization = read_quantization(config)
     except FormatError as error:
         if family.other_formats_are_generic:
@@ -133,11 +115,7 @@ def _read_family(model_type: object, config: Config, formats: Collection[Format]
         stored = quantization.usual.format
         if stored not in formats:
             raise ArchitectureError(f"{stored.name} quantisation is not supported")
-    refuse_unimplemented(config, {**_USUAL_OPTIONS, **family.options})
-    spec = family.read(config)
-    if not spec.token_bytes(itemsize=2):  # the cache is sized in tokens
-        raise ArchitectureError("a model whose layer_types keep no KV by token is not supported")
-    return replace(spec, quantization=quantization)
+    return quantization
 
 
 def _stated_dtype(config: Config) -> object:

@@ -17,13 +17,14 @@ from ..layers import (
     Router,
 )
 from ..layout import Layout
-from ..options import Options, refuse_unimplemented, unsupported
+from ..options import OptionError, Options, refuse_unimplemented
 from ..rope import Rope, rope_dictionary
 from ..spec import ModelSpec
 from . import parts
+from .family import Family
 from .parts import Config
 
-OPTIONS: Options = {
+_OPTIONS: Options = {
     "num_key_value_heads": (1,),
     "attention_bias": (False,),
     "mlp_bias": (False,),
@@ -99,7 +100,7 @@ def _layer_types(config: Config) -> list[str]:
 
 def _type_of(ratio: int) -> str:
     if ratio not in _TYPE_BY_RATIO:
-        raise unsupported("compress_ratios", ratio)
+        raise OptionError("compress_ratios", ratio)
     return _TYPE_BY_RATIO[ratio]
 
 
@@ -146,6 +147,8 @@ def _attention(config: Config, layer_type: str) -> CompressedAttention:
         head_dim=parts.size(config, "index_head_dim"),
         top_k=parts.size(config, "index_topk"),
     )
+    if 2 * len(attention.rope.frequencies) > indexer.head_dim:
+        raise ValueError("index_head_dim is less than qk_rope_head_dim")
     return replace(attention, rate=rate, overlap=True, indexer=indexer)
 
 
@@ -178,7 +181,7 @@ def _experts(config: Config, hashed: bool) -> Experts:
         router = replace(router, selection_bias=True)
     limit = float(config["swiglu_limit"])
     if limit <= 0:  # DeepSeek's code then clamps nothing, and transformers clamps all to zero
-        raise unsupported("swiglu_limit", limit)
+        raise OptionError("swiglu_limit", limit)
     activation = ClampedSwiglu(limit=limit)
     shared = parts.mlp(config, "moe_intermediate_size")
     return Experts(
@@ -224,3 +227,6 @@ def _mtp_head(config: Config) -> MtpHead:
         hyper_head=_hyper_head(config),
         norm=parts.norm(config, "norm"),
     )
+
+
+FAMILY = Family(read=read, options=_OPTIONS)

@@ -8,18 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..layers import Attention, Layer, Mlp
-from ..options import ANY, Options
+from ..options import ANY
 from ..spec import ModelSpec
 from ..tensors import UnitOffset
 from . import parts
+from .family import Family
 from .parts import Config
-
-SAMPLING = {"top_k": 64, "top_p": 0.95}
-OPTIONS: Options = {
-    "hidden_act": ANY,  # which some configs have beside the next, and nothing reads
-    "hidden_activation": ("gelu_pytorch_tanh",),
-    "final_logit_softcapping": ANY,
-}
 
 # The published multimodal configs omit every value that equals transformers' default.
 _DEFAULTS = {
@@ -67,17 +61,24 @@ def _global_attention(config: Config) -> Attention:
     rope = {"rope_theta": config["rope_theta"]}
     rope.update(parts.nested_rope(config, "full_attention"))
     rope.update(config.get("rope_scaling", {}))
-    return _attention(config, rope)
+    return _attention(
+        config, rope, "rope_scaling" if "rope_scaling" in config else "rope_parameters"
+    )
 
 
 def _sliding_attention(config: Config) -> Attention:
     rope = {"rope_theta": config["rope_local_base_freq"]}
     rope.update(parts.nested_rope(config, "sliding_attention"))
-    return replace(_attention(config, rope), window=parts.size(config, "sliding_window"))
+    return replace(
+        _attention(config, rope, "rope_parameters"), window=parts.size(config, "sliding_window")
+    )
 
 
-def _attention(config: Config, rope: Config) -> Attention:
-    attention = parts.attention({**config, "rope_parameters": rope, "rope_scaling": None})
+def _attention(config: Config, rope: Config, source: str) -> Attention:
+    """`source` is the key that a refusal of the RoPE type names."""
+    attention = parts.attention(
+        {**config, "rope_parameters": None, "rope_scaling": None, source: rope}
+    )
     scalar = config["query_pre_attn_scalar"]
     if scalar <= 0:
         raise ValueError(f"query_pre_attn_scalar is {scalar!r}")
@@ -97,3 +98,16 @@ def layer(config: Config, attention: Attention, unit_offset: UnitOffset) -> Laye
         feed_forward=mlp(config),
         feed_forward_output_norm=parts.norm(config, "post_feedforward_layernorm", unit_offset),
     )
+
+
+FAMILY = Family(
+    read=read,
+    sampling={"top_k": 64, "top_p": 0.95},
+    options={
+        "hidden_act": ANY,  # which some configs have beside the next, and nothing reads
+        "hidden_activation": ("gelu_pytorch_tanh",),
+        "final_logit_softcapping": ANY,
+    },
+    generic_options=("rope_scaling",),
+    other_formats_are_generic=True,
+)

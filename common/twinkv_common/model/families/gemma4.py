@@ -7,18 +7,11 @@ layer has an input of its own, and the last layers attend over the keys and valu
 from dataclasses import replace
 
 from ..layers import Attention, Experts, InputGate, Layer, LayerEmbeddings, MlpAndExperts, Router
-from ..options import ANY, UNSET, Options, unsupported
+from ..options import ANY, UNSET, OptionError
 from ..spec import ModelSpec
 from . import gemma3, parts
+from .family import Family
 from .parts import Config
-
-SAMPLING = gemma3.SAMPLING
-OPTIONS: Options = {
-    **gemma3.OPTIONS,
-    "use_bidirectional_attention": (False, "vision"),
-    "per_layer_config": ANY,
-    "rope_scaling": UNSET,
-}
 
 _DEFAULTS = {
     "vocab_size": 262_144,
@@ -70,7 +63,7 @@ def _attentions(config: Config) -> list[Attention]:
     period = parts.size(config, "sliding_window_pattern")
     layer_types = parts.interleaved_types(config, "sliding_attention", period)
     if layer_types[-1] != "full_attention":  # transformers overrules that, and mlx-lm does not
-        raise unsupported("layer_types", f"{layer_types[-1]} last")
+        raise OptionError("layer_types", f"{layer_types[-1]} last")
     shared = config["num_kv_shared_layers"]
     first_shared = len(layer_types) - shared
     if shared < 0:
@@ -85,7 +78,7 @@ def _attentions(config: Config) -> list[Attention]:
             source = sources[layer_type]
             attentions.append(replace(attentions[source], kv_layer=source))
         else:
-            raise unsupported("num_kv_shared_layers", shared)
+            raise OptionError("num_kv_shared_layers", shared)
     return attentions
 
 
@@ -106,7 +99,7 @@ def _head_sizes(config: Config, index: int, layer_type: str) -> Config:
         by_index = {int(key): own for key, own in dict(config["per_layer_config"]).items()}
         own = dict(by_index.get(index, {}))
         for key in own.keys() - _PER_LAYER_KEYS:
-            raise unsupported(f"per_layer_config.{index}.{key}", own[key])
+            raise OptionError(f"per_layer_config.{index}.{key}", own[key])
         return own
     if layer_type == "sliding_attention":
         return {}
@@ -148,7 +141,7 @@ def _with_experts(config: Config, layer: Layer) -> Layer:
 
 def _with_layer_inputs(config: Config, spec: ModelSpec) -> ModelSpec:
     if config.get("vocab_size_per_layer_input", spec.vocab) != spec.vocab:
-        raise unsupported("vocab_size_per_layer_input", config["vocab_size_per_layer_input"])
+        raise OptionError("vocab_size_per_layer_input", config["vocab_size_per_layer_input"])
     size = parts.size(config, "hidden_size_per_layer_input")
     gate = InputGate(
         width=spec.width,
@@ -164,3 +157,18 @@ def _with_layer_inputs(config: Config, spec: ModelSpec) -> ModelSpec:
     )
     layers = tuple(replace(layer, input_gate=gate) for layer in spec.layers)
     return replace(spec, layers=layers, layer_embeddings=embeddings)
+
+
+FAMILY = Family(
+    read=read,
+    sampling=gemma3.FAMILY.sampling,
+    options={
+        **gemma3.FAMILY.options,
+        "use_bidirectional_attention": (False, "vision"),
+        "per_layer_config": ANY,
+        "rope_scaling": UNSET,
+    },
+    generic_options=("rope_parameters", "layer_types", "vocab_size_per_layer_input"),
+    other_formats_are_generic=True,
+)
+UNIFIED = replace(FAMILY, read=read_unified)

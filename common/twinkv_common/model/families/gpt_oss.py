@@ -7,6 +7,7 @@ from ..layout import Fused, Layout, Run
 from ..rope import rope_dictionary
 from ..spec import ModelSpec
 from . import parts
+from .family import Family
 from .parts import Config
 
 _DEFAULTS = {
@@ -67,3 +68,6 @@ def _experts(config: Config) -> Experts:
         activation=activation,
         bias=True,
     )
+
+
+FAMILY = Family(read=read, generic_options=("rope_scaling",), other_formats_are_generic=True)

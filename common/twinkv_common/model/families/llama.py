@@ -2,10 +2,14 @@
 
 from ..spec import ModelSpec
 from . import parts
+from .family import Family
 from .parts import Config
 
 
 def read(config: Config) -> ModelSpec:
-    depth = parts.uniform_depth(config)
+    parts.require_full_attention(config)
     layer = parts.layer(config, feed_forward=parts.mlp(config), mixer=parts.attention(config))
-    return parts.model(config, [layer] * depth)
+    return parts.model(config, [layer] * parts.size(config, "num_hidden_layers"))
+
+
+FAMILY = Family(read=read, generic_options=("layer_types", "rope_scaling"))

@@ -11,3 +11,6 @@ def read(config: Config) -> ModelSpec:
     spec = llama.read(config)
     window = parts.size(config, "sliding_window", default=spec.max_positions)
     return replace(spec, max_positions=min(spec.max_positions, window))
+
+
+FAMILY = replace(llama.FAMILY, read=read)

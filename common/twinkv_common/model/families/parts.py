@@ -16,7 +16,7 @@ from ..layers import (
     QueryScale,
     Router,
 )
-from ..options import unsupported
+from ..options import OptionError
 from ..rope import Rope, rope_dictionary
 from ..spec import ModelSpec
 from ..tensors import UnitOffset
@@ -47,7 +47,7 @@ def layer_types(
         raise ValueError(f"{key} has {len(names)} entries for {depth} layers")
     for name in names:
         if name not in known:
-            raise unsupported(key, name)
+            raise OptionError(key, name)
     return names
 
 
@@ -58,17 +58,16 @@ def interleaved_types(config: Config, other: str, period: int) -> list[str]:
     return layer_types(config, usual, known=(other, "full_attention"))
 
 
-def uniform_depth(config: Config) -> int:
-    """The number of layers, in a family where each has full attention."""
+def require_full_attention(config: Config) -> None:
     usual = ["full_attention"] * size(config, "num_hidden_layers")
-    return len(layer_types(config, usual, known=("full_attention",)))
+    layer_types(config, usual, known=("full_attention",))
 
 
 def nested_rope(config: Config, label: str) -> Config:
     """One of the RoPE dictionaries of a model that has several, or nothing if it states none."""
     nested = dict(config.get("rope_parameters") or {})
     if nested and label not in nested:
-        raise unsupported("rope_parameters", nested)
+        raise OptionError(f"rope_parameters without {label}", nested)
     return nested.get(label) or {}
 
 
@@ -145,6 +144,16 @@ def experts(config: Config, renormalised_by_default: bool) -> Experts:
         width=size(config, "hidden_size"),
         router=Router(renormalised=bool(config.get("norm_topk_prob", renormalised_by_default))),
     )
+
+
+def dense_or_experts(config: Config, moe: Experts) -> list[FeedForward]:
+    """Each layer's feed-forward part, in a model that may keep some of them dense."""
+    dense = config.get("mlp_only_layers") or []
+    step = size(config, "decoder_sparse_step", default=1)
+    return [
+        mlp(config) if index in dense or (index + 1) % step else moe
+        for index in range(size(config, "num_hidden_layers"))
+    ]
 
 
 def layer(

@@ -2,16 +2,32 @@
 
 from dataclasses import replace
 
+from ..options import ANY, OptionError
 from ..spec import ModelSpec
 from . import parts
+from .family import Family
 from .parts import Config
-
-SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}
 
 
 def read(config: Config) -> ModelSpec:
-    depth = parts.uniform_depth(config)
+    refuse_windows(config, first_layer=config.get("max_window_layers", 28))
+    parts.require_full_attention(config)
     mlp = parts.mlp(config)
     attention = replace(parts.attention(config), qkv_bias=True, output_bias=False)
     layer = parts.layer(config, feed_forward=mlp, mixer=attention)
-    return parts.model(config, [layer] * depth)
+    return parts.model(config, [layer] * parts.size(config, "num_hidden_layers"))
+
+
+def refuse_windows(config: Config, first_layer: int) -> None:
+    """Some configs switch the window on, and then give it no size or no layer."""
+    windowed = config.get("use_sliding_window") and config.get("sliding_window", 4096)
+    if windowed and first_layer < parts.size(config, "num_hidden_layers"):
+        raise OptionError("use_sliding_window", True)
+
+
+FAMILY = Family(
+    read=read,
+    sampling={"temperature": 0.7, "top_k": 20, "top_p": 0.8},
+    options={"use_sliding_window": ANY},
+    generic_options=("rope_scaling",),
+)

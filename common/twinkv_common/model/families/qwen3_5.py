@@ -7,35 +7,27 @@ the head. Others keep it, and `head_norms.py` finds what they did to its norms.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..layers import Experts, FeedForward, GatedDelta, Layer, MtpHead
-from ..options import Options
+from ..layers import FeedForward, GatedDelta, Layer, MtpHead
 from ..spec import ModelSpec
 from ..tensors import UnitOffset
 from . import parts
+from .family import Family
 from .parts import Config
-
-SAMPLING = {"top_k": 20, "top_p": 0.95}
-OPTIONS: Options = {"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")}
-DENSE_OPTIONS: Options = {**OPTIONS, "num_experts": (0,)}  # mlx-lm reads that key in both sorts
 
 
 def read(config: Config) -> ModelSpec:
     mlp = parts.mlp(config)
-    return model(config, [mlp] * parts.size(config, "num_hidden_layers"), head_feed_forward=mlp)
+    return _model(config, [mlp] * parts.size(config, "num_hidden_layers"), head_feed_forward=mlp)
 
 
 def read_moe(config: Config) -> ModelSpec:
-    moe = experts(config)
-    return model(config, [moe] * parts.size(config, "num_hidden_layers"), head_feed_forward=moe)
-
-
-def experts(config: Config) -> Experts:
     routed = parts.experts(config, renormalised_by_default=True)
     shared = replace(parts.mlp(config, "shared_expert_intermediate_size"), name="mlp.shared_expert")
-    return replace(routed, shared=shared)
+    experts = replace(routed, shared=shared)
+    return _model(config, parts.dense_or_experts(config, experts), head_feed_forward=experts)
 
 
-def model(
+def _model(
     config: Config, feed_forwards: Sequence[FeedForward], head_feed_forward: FeedForward
 ) -> ModelSpec:
     period = parts.size(config, "full_attention_interval", default=4)
@@ -83,3 +75,12 @@ def _mtp_head(config: Config, feed_forward: FeedForward) -> MtpHead:
         layer=_attention_layer(config, feed_forward, "always"),
         norm=parts.norm(config, "norm", "always"),
     )
+
+
+MOE = Family(
+    read=read_moe,
+    sampling={"top_k": 20, "top_p": 0.95},
+    options={"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")},
+    generic_options=("rope_parameters", "num_experts"),
+)
+DENSE = replace(MOE, read=read, options={**MOE.options, "num_experts": (0,)})

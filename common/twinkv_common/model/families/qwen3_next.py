@@ -2,28 +2,15 @@
 
 from dataclasses import replace
 
-from ..layers import FeedForward
 from ..layout import Fused, Layout, Run
-from ..options import ANY, Options
 from ..spec import ModelSpec
 from . import parts, qwen3_5
+from .family import Family
 from .parts import Config
-
-OPTIONS: Options = {**qwen3_5.OPTIONS, "mlp_only_layers": ANY, "decoder_sparse_step": ANY}
 
 
 def read(config: Config) -> ModelSpec:
-    experts = qwen3_5.experts(config)
-    dense = config.get("mlp_only_layers") or []
-    step = parts.size(config, "decoder_sparse_step", default=1)
-    feed_forwards: list[FeedForward] = []
-    for index in range(parts.size(config, "num_hidden_layers")):
-        if index in dense or (index + 1) % step:
-            feed_forwards.append(parts.mlp(config))
-        else:
-            feed_forwards.append(experts)
-    spec = qwen3_5.model(config, feed_forwards, head_feed_forward=experts)
-    return replace(spec, layout=_layout(config))
+    return replace(qwen3_5.read_moe(config), layout=_layout(config))
 
 
 def _layout(config: Config) -> Layout:
@@ -36,3 +23,11 @@ def _layout(config: Config) -> Layout:
     qkvz = (query, key, Run("in_proj_qkv", values), Run("in_proj_z", values))
     ba = (Run("in_proj_b", heads), Run("in_proj_a", heads))
     return Layout(fused=(Fused("in_proj_qkvz", qkvz), Fused("in_proj_ba", ba)))
+
+
+FAMILY = Family(
+    read=read,
+    options=qwen3_5.MOE.options,
+    generic_options=("rope_scaling",),
+    other_formats_are_generic=True,
+)
