@@ -268,8 +268,8 @@ def mean_and_mass(terms):
 
 
 @pytest.mark.parametrize("block_bytes", [20, 10**6])
-def test_the_earlier_of_equal_rows_is_chosen_whatever_the_sign_of_a_zero(block_bytes):
-    # The head's weight is negative, so the first query scores these as -1, -0.0, -0.0, -2, ...
+def test_the_earlier_of_equal_rows_is_chosen_wherever_blocks_end(block_bytes):
+    # The head's weight is negative, so the first query scores these as -1, 0, 0, -2, ...
     keys = np.array([1, -1, -3, 2, 0, -1, 0, -2], np.float32).view(np.uint32)
     pool = np.zeros((1, PAGE, 1), np.uint32)
     pool[0, 1:8, 0] = keys[:-1]

@@ -61,7 +61,6 @@ def _best(queries: IndexQueries, keys: CompressedRows, top_k: int, tiling: Tilin
         # The heads come last, or XLA would transpose all the products to sum them.
         products = einsum("bsd,bthd->bsth", block, queries.heads)
         scores = (jnp.maximum(products, 0) * queries.head_weights[:, None]).sum(-1).swapaxes(1, 2)
-        scores = jnp.where(scores == 0, 0, scores)  # `top_k` would rank -0.0 lower
         scores = jnp.where(indices < visible, scores, -jnp.inf)
         scores, places = lax.top_k(jnp.concatenate([best_scores, scores], -1), top_k)
         earlier = jnp.take_along_axis(best_indices, places, axis=-1, mode="clip")
