@@ -14,7 +14,14 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.support.engine_checks import TOKENS, last_logits
-from tests.support.gpu_formats import LAYOUTS, MODELS, USUALLY_PLAIN, checkpoint, save_model
+from tests.support.gpu_formats import (
+    LAYOUTS,
+    MODELS,
+    USUALLY_PLAIN,
+    checkpoint,
+    save_model,
+    with_joined_experts,
+)
 from tests.support.models import FIXTURES, RAW, feed, load_engine
 from twinkv_common.errors import StartupError
 from twinkv_common.model.sharding import Sharding
@@ -173,20 +180,6 @@ def test_a_head_in_a_file_of_its_own_replaces_a_packed_one(layout, tmp_path):
     name = "mtp.layers.0.self_attn.q_proj.weight"
     np.testing.assert_array_equal(weights[name], head[name])
     assert name not in sharding.spec.packings
-
-
-def with_joined_experts(stored):
-    """As transformers holds FP8 experts: one tensor for all, with the gate and up joined."""
-    joined = {name: tensor for name, tensor in stored.items() if ".experts." not in name}
-    for experts in {name.partition(".experts.")[0] for name in stored.keys() - joined.keys()}:
-        for part in ("", "_scale_inv"):
-            gate, up, down = (
-                np.stack([stored[f"{experts}.experts.{n}.{which}.weight{part}"] for n in range(3)])
-                for which in ("gate_proj", "up_proj", "down_proj")
-            )
-            joined[f"{experts}.experts.gate_up_proj{part}"] = np.concatenate([gate, up], 1)
-            joined[f"{experts}.experts.down_proj{part}"] = down
-    return joined
 
 
 def test_fp8_experts_in_one_tensor(tmp_path):

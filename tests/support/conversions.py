@@ -11,7 +11,7 @@ import numpy as np
 from mlx_lm import utils
 
 from tests.support.engine_checks import TOKENS
-from tests.support.gpu_formats import MODELS, checkpoint, save_model
+from tests.support.gpu_formats import MODELS, checkpoint, save_model, with_joined_experts
 
 _HYBRID = MODELS["experts"] | {"hidden_size": 128, "model_type": "qwen3_5_moe"}
 CONFIGS = {
@@ -54,14 +54,7 @@ _scratch = TemporaryDirectory()
 @cache
 def original(model):
     """In float32, and with its experts joined, as Qwen publishes them."""
-    tensors = checkpoint(CONFIGS[model], "fp8-tensor").plain
-    for experts in {name.rsplit(".", 3)[0] for name in tensors if ".experts." in name}:
-        gate, up, down = (
-            np.stack([tensors.pop(f"{experts}.{n}.{which}_proj.weight") for n in range(3)])
-            for which in ("gate", "up", "down")
-        )
-        tensors[f"{experts}.gate_up_proj"] = np.concatenate([gate, up], 1)
-        tensors[f"{experts}.down_proj"] = down
+    tensors = with_joined_experts(checkpoint(CONFIGS[model], "fp8-tensor").plain)
     return save_model(Path(_scratch.name) / model, CONFIGS[model], tensors)
 
 

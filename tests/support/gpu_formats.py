@@ -237,3 +237,19 @@ def _published_weights(config):
                 yield own, weight.shape[1:], weight.role
         else:
             yield published, weight.shape, weight.role
+
+
+def with_joined_experts(tensors):
+    """As transformers holds three experts: one tensor for all, with the gate and up joined."""
+    joined = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
+    for name in tensors:
+        layer, found, part = name.partition(".experts.0.gate_proj.weight")
+        if not found:
+            continue
+        gate, up, down = (
+            np.stack([tensors[f"{layer}.experts.{n}.{which}_proj.weight{part}"] for n in range(3)])
+            for which in ("gate", "up", "down")
+        )
+        joined[f"{layer}.experts.gate_up_proj{part}"] = np.concatenate([gate, up], 1)
+        joined[f"{layer}.experts.down_proj{part}"] = down
+    return joined
