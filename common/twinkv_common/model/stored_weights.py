@@ -140,6 +140,21 @@ def fp8_scales(stored: StoredTensors, source: Source, packing: Packing) -> Fp8Sc
     return Fp8Scales(name, grid, rows)
 
 
+def indexed_experts(spec: ModelSpec, name: str) -> int:
+    """How many experts a table of indices chooses among: the rows of the router beside it."""
+    return spec.weights[f"{name.rpartition('.')[0]}.weight"].shape[0]
+
+
+def check_indices(spec: ModelSpec, name: str, lowest: int, highest: int) -> None:
+    """No engine checks an index in a step, and a model that was pruned may keep its old table."""
+    count = indexed_experts(spec, name)
+    if lowest < 0 or highest >= count:
+        raise StartupError(
+            f"{name} names experts from {lowest} to {highest}, but config.json has {count}:"
+            f" {fix_for(name)}"
+        )
+
+
 def _check_type(stored: StoredTensors, name: str, usual: str, allowed: tuple[str, ...]) -> None:
     tensor = stored[name]
     if tensor.dtype not in allowed:

@@ -12,7 +12,7 @@ from twinkv_common.errors import StartupError
 from twinkv_common.model.sharding import Sharding
 from twinkv_common.model.spec import ModelSpec
 from twinkv_common.model.stored_tensors import Source, StoredTensors
-from twinkv_common.model.stored_weights import is_mlx_conversion, stored_packing
+from twinkv_common.model.stored_weights import check_indices, is_mlx_conversion, stored_packing
 from twinkv_common.model.tensors import Weight
 
 from ..mesh import Mesh
@@ -131,6 +131,8 @@ class _Loader:
         if weight.role == "convolution" and tensor.shape[-1] == 1:  # as MLX stores it
             tensor = tensor.swapaxes(1, 2)
         self._files.check_shape(source.name, tensor.shape, source.shape)
+        if weight.role == "indices":
+            check_indices(self._sharding.spec, source.name, tensor.min(), tensor.max())
         return tensor.astype(held_type(weight, self._dtype), order="C", copy=False)
 
     def _place_plain(self, name: str, tensor: np.ndarray) -> Any:

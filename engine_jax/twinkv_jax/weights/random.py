@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from twinkv_common.model.sharding import Sharding
 from twinkv_common.model.spec import ModelSpec
+from twinkv_common.model.stored_weights import indexed_experts
 from twinkv_common.model.tensors import Weight
 
 from ..mesh import Mesh
@@ -51,8 +52,7 @@ def _tensor(name: str, spec: ModelSpec, dtype: str) -> Array:
     weight = spec.weights[name]
     key = jax.random.key(zlib.crc32(name.encode()))
     if weight.role == "indices":
-        router = spec.weights[f"{name.rpartition('.')[0]}.weight"]
-        return _expert_table(key, weight.shape, experts=router.shape[0])
+        return _expert_table(key, weight.shape, indexed_experts(spec, name))
     if weight.role == "vector" and name != spec.norm.weight_name:
         return jnp.full(weight.shape, float(name.endswith(_MULTIPLIERS)), jnp.float32)
     dtype = held_type(weight, dtype)

@@ -9,7 +9,12 @@ from twinkv_common.model.formats import AFFINE, FP8_ROWS, NVFP4
 from twinkv_common.model.quantization import Packing
 from twinkv_common.model.spec import ModelSpec
 from twinkv_common.model.stored_tensors import Source, StoredTensors
-from twinkv_common.model.stored_weights import fp8_scales, outer_scale, stored_packing
+from twinkv_common.model.stored_weights import (
+    check_indices,
+    fp8_scales,
+    outer_scale,
+    stored_packing,
+)
 from twinkv_common.model.tensors import Weight
 
 # Of one weight, under the names that its module gives them. Until they are sharded, all have the
@@ -57,7 +62,10 @@ class WeightFiles:
                 return self._read_mlx_format(source, packing), packing
             if packing:
                 return self._read_fp8(source, packing), packing.in_mlx
-        return {"weight": self._take_checked(source.name, source.shape)}, None
+        tensor = self._take_checked(source.name, source.shape)
+        if weight.role == "indices":
+            check_indices(self._spec, source.name, int(tensor.min()), int(tensor.max()))
+        return {"weight": tensor}, None
 
     def _read_mlx_format(self, source: Source, packing: Packing) -> Parts:
         module = source.module
