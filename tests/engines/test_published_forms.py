@@ -250,3 +250,12 @@ def test_damaged_releases_are_refused(name, tensor, change, cause, tmp_path):
         stored[key] = change(original)
     with pytest.raises(StartupError, match=re.escape(cause)):
         load_engine("mlx", save_model(tmp_path, made.config, stored))
+
+
+@pytest.mark.parametrize("backend", ["mlx", slow("jax")])
+def test_a_table_that_names_a_missing_expert_is_refused(backend, tmp_path):
+    made = release("deepseek_v4")
+    name = "layers.0.ffn.gate.tid2eid"
+    folder = save_model(tmp_path, made.config, made.stored | {name: made.stored[name] + 1})
+    with pytest.raises(StartupError, match=r"experts from 1 to 3, but config\.json has 3"):
+        load_engine(backend, folder)
