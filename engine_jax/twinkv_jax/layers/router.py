@@ -46,5 +46,10 @@ def choose(spec: Experts, kernels: Kernels, weights: Tensors, x: Array, tokens: 
     if router.scoring == "softmax_of_chosen":
         chosen = jax.nn.softmax(chosen)
     elif router.renormalised:
-        chosen /= chosen.sum(-1, keepdims=True) + SCORE_EPS
-    return Choice(experts, chosen * router.scale)
+        total = chosen.sum(-1, keepdims=True)
+        if router.scoring != "softmax":
+            total += SCORE_EPS
+        chosen /= total
+    if router.scale != 1:
+        chosen *= router.scale
+    return Choice(experts, chosen)
