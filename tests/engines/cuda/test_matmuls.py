@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.support.configs import CONFIG_35B
+from tests.support.configs import CONFIG_35B, CONFIG_GPT_OSS_20B
 from twinkv_common.model.families import read_config
 from twinkv_common.model.formats import AWQ, FP8, GPTQ, MXFP4, MXFP8, WHOLE_ROW
 from twinkv_common.model.layers import ClampedSwiglu
@@ -199,3 +199,21 @@ def test_the_trial_passes_and_covers_each_size_of_tile(kernel, monkeypatch):
         np.testing.assert_allclose(rounded(ours), expected, atol=tolerance)
     assert tile_sizes == set(product.TILE_SIZES)
     assert not kernel.trial(spec, "float32", interpret=True)
+
+
+@pytest.mark.slow
+def test_gpt_oss_tries_its_experts_with_biases_and_no_dense_product(monkeypatch):
+    spec = read_config(CONFIG_GPT_OSS_20B | {"hidden_size": 64, "intermediate_size": 64})
+    assert not packed_matmul.trial(spec, "bfloat16", interpret=True)
+    tried = []
+    run_experts = grouped_matmul.run_experts
+
+    def recording(x, chosen, stacks, *rest, **options):
+        tried.append(stacks)
+        return run_experts(x, chosen, stacks, *rest, **options)
+
+    monkeypatch.setattr(grouped_matmul, "run_experts", recording)
+    monkeypatch.setattr(grouped_matmul, "token_counts", lambda *_: [2])
+    [(ours, expected, tolerance)] = grouped_matmul.trial(spec, "bfloat16", interpret=True)
+    np.testing.assert_allclose(rounded(ours), expected, atol=tolerance)
+    assert isinstance(tried[0].gate, Fp4) and tried[0].biases
