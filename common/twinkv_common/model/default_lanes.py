@@ -16,7 +16,9 @@ def default_lanes(device: Device, limits_with: Callable[[int], Limits]) -> int:
     """
     if device.kind != "cuda":
         return FEWEST_LANES
-    needed = min(limits_with(FEWEST_LANES).cache_tokens, AMPLE_CONTEXT)
+    fewest = limits_with(FEWEST_LANES)
+    # A request also needs two checkpoints, which wide windows make as large as a short context.
+    needed = min(fewest.cache_tokens, AMPLE_CONTEXT + 2 * fewest.checkpoint_tokens)
     lanes = MOST_LANES
     while lanes > FEWEST_LANES and _cache_tokens(limits_with, lanes) < needed:
         lanes //= 2

@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from tests.support.configs import CONFIG_27B
+from tests.support.configs import CONFIG_27B, CONFIG_GEMMA4_31B
 from twinkv_common.errors import StartupError
 from twinkv_common.model.default_lanes import default_lanes
 from twinkv_common.model.families import read_config
@@ -46,3 +46,7 @@ def test_a_refusal_is_for_the_fewest_lanes():
     with pytest.raises(StartupError) as by_default:
         limits(SPEC, RTX_4090)
     assert str(by_default.value) == str(with_four.value)
+
+
+def test_large_checkpoints_do_not_count_towards_an_ample_context():
+    assert limits(read_config(CONFIG_GEMMA4_31B), H100).ctx >= 65_536
