@@ -1,5 +1,6 @@
 """How much context and cache a model gets on a device."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -22,6 +23,7 @@ _CHUNK_TOKENS = {"cpu": 256, "metal": USUAL_CHUNK_TOKENS, "cuda": 2048}
 _CACHE_SHARE = {"cpu": 0.6, "metal": 0.6, "cuda": 0.8}
 AMPLE_CONTEXT = 2**16  # a coding agent's conversation
 _SHORT_CONTEXT = 2**13  # a Mac gets this even if the largest step then passes its working set
+_MOST_CARDS = 8  # in one host
 _MOST_CONTEXTS = 64  # in a default cache
 _CPU_CACHE_BYTES = 2 << 30  # the most by default, unless --ctx or a short context needs more
 
@@ -154,12 +156,13 @@ def size_for(
         )
     if slides:
         _check_slide(spec, deterministic)
-    spec = Sharding(spec, tp_size).local
+    sharding = Sharding(spec, tp_size)
+    spec = sharding.local
     device = _one_rank(device, tp_size)
     if deterministic:  # saved states then depend on the context, which must not vary between starts
         device = replace(device, taken_bytes=0)
     dtype = dtype or _default_dtype(spec, device)
-    _check_fit(spec, device, dtype=dtype, lanes=lanes, cache_bytes=cache_bytes or 0)
+    _check_fit(sharding, device, dtype=dtype, lanes=lanes, cache_bytes=cache_bytes or 0)
     footprint = _Footprint.of(spec, dtype, lanes)
     if cache_bytes is None:
         cache_bytes = _default_cache_bytes(spec, device, footprint, ctx)
@@ -243,9 +246,14 @@ def _default_dtype(spec: ModelSpec, device: Device) -> Dtype:
 
 
 def _check_fit(
-    spec: ModelSpec, device: Device, *, dtype: Dtype, lanes: int, cache_bytes: int
+    sharding: Sharding, device: Device, *, dtype: Dtype, lanes: int, cache_bytes: int
 ) -> None:
     """Refuse a model that leaves no memory for a cache, or less than a given `cache_bytes`."""
+
+    def fits(local: ModelSpec) -> bool:
+        return _Footprint.of(local, dtype, lanes).fixed + cache_bytes < device.free_bytes
+
+    spec = sharding.local
     fixed = _Footprint.of(spec, dtype, lanes).fixed
     spare = device.free_bytes - fixed
     if spare >= max(cache_bytes, 1):
@@ -254,9 +262,14 @@ def _check_fit(
     if not spec.bits:
         for bits in (8, 4):
             packed = spec.quantized(bits)
-            if _Footprint.of(packed, dtype, lanes).fixed + cache_bytes < device.free_bytes:
+            if fits(packed):
                 size = show_bytes(packed.weight_bytes(_ITEMSIZE[dtype]))
                 fixes.append(f"--quantize {bits} ({size} of weights)")
+                break
+    if device.kind == "cuda":  # elsewhere, ranks share one memory
+        for wider in _wider_shardings(sharding):
+            if fits(wider.local):
+                fixes.append(f"--tensor-parallel {wider.tp_size} (on {wider.tp_size} such cards)")
                 break
     if spare > 0:
         fixes.append("a lower --cache-memory")
@@ -269,6 +282,17 @@ def _check_fit(
     raise StartupError(
         f"{needs}, but {show_bytes(device.free_bytes)} is free: use {', or '.join(fixes)}"
     )
+
+
+def _wider_shardings(sharding: Sharding) -> Iterator[Sharding]:
+    """Those over more of one host's cards that the model allows, from the narrowest."""
+    for tp_size in range(sharding.tp_size + 1, _MOST_CARDS + 1):
+        wider = Sharding(sharding.spec, tp_size)
+        try:
+            _ = wider.local
+        except StartupError:
+            continue
+        yield wider
 
 
 def _default_cache_bytes(

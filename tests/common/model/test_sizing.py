@@ -74,3 +74,12 @@ def test_what_compressed_attention_cannot_do_is_refused(flags, cause):
 def test_a_cpu_has_a_short_context_though_two_checkpoints_pass_its_usual_cache():
     limits = size_for(read_config(CONFIG_GEMMA4_31B), Device("cpu", "", 400 * GIB), 4)
     assert limits.checkpoint_bytes > GIB and limits.ctx == 8192
+
+
+@pytest.mark.parametrize("tp_size", [1, 2])
+def test_a_model_that_is_too_large_for_its_cards_is_told_how_many_it_needs(tp_size):
+    with pytest.raises(StartupError, match=r"use --tensor-parallel 4 \(on 4 such cards\), or"):
+        size_for(V4_FLASH, Device("cuda", "", 71 * GIB, tp_size), 4, tp_size=tp_size)
+    assert size_for(V4_FLASH, Device("cuda", "", 71 * GIB, 4), 4, tp_size=4).ctx == 2**20
+    with pytest.raises(StartupError, match="free: use a smaller model"):
+        size_for(V4_FLASH, Device("metal", "", 71 * GIB), 4)
