@@ -118,7 +118,7 @@ def _measure_generic(backend: Backend, files: ModelFiles) -> ModelSpec:
     try:
         return backend.generic.measure(files.folder, files.spec)
     except StartupError as error:
-        # The first cause may be one option of a family that mlx-lm does not have at all.
+        # mlx-lm's error alone would not say why the model went to mlx-lm.
         raise StartupError(f"{refusal} by twinkv's own code, and {error}") from error
 
 

@@ -37,12 +37,12 @@ def test_a_flag_that_a_kind_of_layer_rules_out_is_refused(backend, name, flags, 
         start(backend, GOLDEN / name, **flags)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_an_option_is_refused_by_name_even_if_mlx_lm_lacks_the_family(backend, tmp_path):
-    config = json.loads((GOLDEN / "deepseek_v4" / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"is_causal": False}))
-    with pytest.raises(StartupError, match="is_causal"):
-        start(backend, tmp_path)
+def test_a_model_that_mlx_lm_cannot_take_either_is_refused_for_both_causes(tmp_path):
+    config = json.loads((GOLDEN / "gpt_oss" / "config.json").read_text())
+    config["rope_scaling"] = {"rope_type": "unheard_of"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(StartupError, match=r"rope_scaling.* own code, and mlx-lm cannot load"):
+        start("mlx", tmp_path)
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "gemma4", "gemma4_moe", "qwen3_next", "ministral3"])

@@ -13,7 +13,7 @@ import pytest
 from tests.support.agent_models import AGENT_MODELS, FIRST_ADDED, FIRST_WORD, VOCAB, agent_model
 from tests.support.deepseek_v4 import ASSISTANT, EOS, USER
 from tests.support.generic_cases import slow_unless
-from tests.support.models import BACKENDS
+from tests.support.models import BACKENDS, FIXTURES
 from tests.support.serving import reply_of, serving, system, user
 from tests.support.turns import GO, forget_states, logprobs, reminded
 from twinkv_jax.engine import JaxEngine
@@ -183,6 +183,24 @@ def test_rebuild_goes_on_past_the_context(served):
 def test_drafts_and_company_change_no_reply(served, folder_of):
     with plain_server(folder_of("deepseek_v4")) as plain:
         assert_drafts_and_company_change_nothing(served, plain)
+
+
+@pytest.mark.slow
+def test_drafts_from_deepseeks_own_head_change_no_reply(folder_of):
+    folder = folder_of("deepseek_v4")
+    head = (
+        "--speculate",
+        "mtp",
+        "--mtp-head",
+        FIXTURES / "golden" / "deepseek_v4_head.safetensors",
+    )
+    with (
+        serving(folder, "--backend", "mlx", *FLAGS, *head) as server,
+        plain_server(folder) as plain,
+    ):
+        for reply, alone in zip(*map(replies_with_drafts, (server, plain)), strict=True):
+            assert reply.twinkv["drafted"] and logprobs(reply) == logprobs(alone) != []
+        assert server.service.limits.drafts_from_head
 
 
 @pytest.mark.slow
