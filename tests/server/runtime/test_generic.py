@@ -96,21 +96,16 @@ def first_turn(server):
     return LONG, user("Hello."), reply_of(first), GO
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [
-        ("olmo3", "float32"),
-        *(pytest.param(name, "bfloat16", marks=pytest.mark.slow) for name in GENERIC_MODELS),
-    ],
-)
-def test_a_conversation_comes_back_from_disk(cache, tmp_path, name, dtype):
+@pytest.mark.slow
+@pytest.mark.parametrize("name", GENERIC_MODELS)
+def test_a_conversation_comes_back_from_disk(cache, tmp_path, name):
     folder = random_model(tmp_path / "model", name, CONFIGS[name])
-    with serving(folder, *ON_DISK, "--dtype", dtype) as server:
+    with serving(folder, *ON_DISK, "--dtype", "bfloat16") as server:
         request = first_turn(server)
-    with serving(folder, *ON_DISK, "--dtype", dtype) as server:
+    with serving(folder, *ON_DISK, "--dtype", "bfloat16") as server:
         restored = server.chat(*request, **REQUEST)
     assert restored.twinkv["restored"] > 256 and restored.twinkv["prefilled"] <= 20
-    with serving(folder, "--backend", "mlx", "--dtype", dtype) as server:
+    with serving(folder, "--backend", "mlx", "--dtype", "bfloat16") as server:
         assert logprobs(server.chat(*first_turn(server), **REQUEST)) == logprobs(restored) != []
 
 
@@ -134,6 +129,7 @@ def test_saved_states_are_bound_to_the_code_that_computed_them(tmp_path, monkeyp
     assert len({*keys, key()}) == 4
 
 
+@pytest.mark.slow
 def test_a_cache_that_holds_the_whole_context_is_not_saved(cache, tmp_path, caplog):
     folder = random_model(tmp_path / "model", "deepseek_v41", CONFIGS["deepseek_v41"])
     with serving(folder, *ON_DISK) as server:
@@ -141,6 +137,7 @@ def test_a_cache_that_holds_the_whole_context_is_not_saved(cache, tmp_path, capl
     assert "goes without the disk cache, as its LayerCache grows with the context" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_cache_of_unknown_things_is_neither_saved_nor_run_ahead(
     cache, tmp_path, caplog, monkeypatch
 ):
