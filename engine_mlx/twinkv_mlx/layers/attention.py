@@ -1,6 +1,7 @@
 """Causal attention over the whole context."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -22,6 +23,11 @@ def by_segment(x: mx.array, segments: Sequence[Segment]) -> list[mx.array]:
     return list(mx.split(x, [segment.tokens.start for segment in segments[1:]], axis=2))
 
 
+class Kv(NamedTuple):
+    keys: mx.array
+    values: mx.array
+
+
 class _KvProjection:
     """A step's keys and values, normed but not rotated, as `[tokens, kv_heads, 1, head_dim]`."""
 
@@ -33,10 +39,10 @@ class _KvProjection:
         self._k_proj = own.linear("k_proj")
         self._v_proj = None if spec.values_from_keys else own.linear("v_proj")
 
-    def __call__(self, x: mx.array) -> tuple[mx.array, mx.array]:
+    def __call__(self, x: mx.array) -> Kv:
         keys = self._k_proj(x).reshape(self._shape)
         values = keys if self._v_proj is None else self._v_proj(x).reshape(self._shape)
-        return self._k_norm(keys), self._v_norm(values)
+        return Kv(self._k_norm(keys), self._v_norm(values))
 
 
 class Attention(Mixer):
@@ -72,33 +78,36 @@ class Attention(Mixer):
         if spec.query_scale:
             scale = 1 + spec.query_scale.beta * mx.log1p(positions // spec.query_scale.period)
             queries = queries * scale.astype(queries.dtype).reshape(count, 1, 1, 1)
+        kv = None
         if self._kv_proj:
             keys, values = self._kv_proj(x)
-            self._keep(segments, self._rotary.rotate(keys, positions), values)
-        outputs = self._attend(segments, by_segment(queries.swapaxes(0, 2), segments))
-        output = mx.concatenate(outputs, axis=2).swapaxes(0, 2)
+            kv = Kv(self._rotary.rotate(keys, positions), values)
+        output = self._attend(segments, queries, kv)
         if gate is not None:
             output = output * mx.sigmoid(gate)
         return self._o_proj(output.reshape(1, count, -1))
 
-    def _keep(self, segments: Sequence[Segment], keys: mx.array, values: mx.array) -> None:
-        """Store the whole step's `[tokens, kv_heads, 1, head_dim]` where `_attend` reads them.
-
-        All writes come first. Rows may share a block, and a view from before a write would make
-        MLX copy the whole array.
-        """
-        kv = mx.concatenate([keys, values], axis=2).swapaxes(0, 2)
-        for key, stored in self._format.stored(kv).items():
-            for segment, own in zip(segments, by_segment(stored, segments), strict=True):
-                segment.kv.write(key, segment.position, own)
-
-    def _attend(self, segments: Sequence[Segment], queries: list[mx.array]) -> list[mx.array]:
-        """Each segment's output. It is `[1, heads, tokens, head_dim]`, as its queries are."""
+    def _attend(self, segments: Sequence[Segment], queries: mx.array, kv: Kv | None) -> mx.array:
+        """The whole step's output, which is `[tokens, heads, 1, head_dim]` as its queries are."""
+        if kv:
+            self._write(segments, kv)
         outputs: list[mx.array] = []
-        for segment, own in zip(segments, queries, strict=True):
+        for segment, own in zip(
+            segments, by_segment(queries.swapaxes(0, 2), segments), strict=True
+        ):
             previous = outputs[-1] if outputs else None
             outputs.append(self._attend_over_cache(segment, own, previous))
-        return outputs
+        return mx.concatenate(outputs, axis=2).swapaxes(0, 2)
+
+    def _write(self, segments: Sequence[Segment], kv: Kv) -> None:
+        """All writes come before any read.
+
+        Rows may share a block, and a view from before a write would make MLX copy the whole array.
+        """
+        joined = mx.concatenate([kv.keys, kv.values], axis=2).swapaxes(0, 2)
+        for key, stored in self._format.stored(joined).items():
+            for segment, own in zip(segments, by_segment(stored, segments), strict=True):
+                segment.kv.write(key, segment.position, own)
 
     def _attend_over_cache(
         self, segment: Segment, queries: mx.array, previous: mx.array | None

@@ -1,6 +1,7 @@
 """Causal attention over a sliding window."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 import mlx.core as mx
 
@@ -9,8 +10,8 @@ from twinkv_common.model.tensors import StateKey
 
 from ..cache.state import Tensors
 from ..weights.modules import Weights
-from .attention import Attention, by_segment
-from .mixer import Segment
+from .attention import Attention, Kv
+from .mixer import RowGroup, Segment
 
 # A slice keeps its whole array alive. That is cheaper than a copy after a draft, but after a chunk
 # of a prefill it would make a checkpoint much larger than its declared size.
@@ -18,11 +19,12 @@ _MOST_SPARE_TOKENS = 8
 
 
 class SlidingAttention(Attention):
-    """Its state is the last `window` keys and values, each `[1, kv_heads, window, head_dim]`.
+    """Its state is the last `window` keys and values, each `[rows, kv_heads, window, head_dim]`.
 
     They are in order, with zeros in front while the context is shorter than the window. A step
     joins them to its own tokens, which is its only copy: the next state is a slice of that array.
     The size never changes while decoding, so MLX's pool hands back the same buffers.
+    Rows of one length share that copy, and one call of attention.
     """
 
     def __init__(self, spec: declared.Attention, weights: Weights, layer: int) -> None:
@@ -38,71 +40,93 @@ class SlidingAttention(Attention):
     def to_declared(self, name: str, tensor: mx.array, length: int) -> mx.array:
         return mx.roll(tensor[0].swapaxes(0, 1), length % self._window, axis=0)
 
-    def _keep(self, segments: Sequence[Segment], keys: mx.array, values: mx.array) -> None:
-        own_keys = by_segment(keys.swapaxes(0, 2), segments)
-        own_values = by_segment(values.swapaxes(0, 2), segments)
-        for segment, *own in zip(segments, own_keys, own_values, strict=True):
-            segment.windows[self._layer] = self._join(segment, *own)
-
-    def _attend(self, segments: Sequence[Segment], queries: list[mx.array]) -> list[mx.array]:
-        return [
-            mx.fast.scaled_dot_product_attention(
-                own,
-                *segment.windows[self._layer],
-                scale=self._spec.scale,
-                mask=self._mask(segment),
-                sinks=self._sinks,
-            )
-            for segment, own in zip(segments, queries, strict=True)
+    def _attend(self, segments: Sequence[Segment], queries: mx.array, kv: Kv | None) -> mx.array:
+        outputs = [
+            self._attend_group(group, [segment.position for segment in members], queries, kv)
+            for group, members in groupby(segments, lambda segment: segment.group)
         ]
+        return mx.concatenate(outputs)
 
-    def _join(
-        self, segment: Segment, keys: mx.array, values: mx.array
-    ) -> tuple[mx.array, mx.array]:
-        """The keys and values that the row sees. Its next state joins the segment's updates."""
-        keys_key = StateKey(self._layer, "window_keys")
-        values_key = StateKey(self._layer, "window_values")
+    def _attend_group(
+        self, group: RowGroup, positions: list[int], queries: mx.array, kv: Kv | None
+    ) -> mx.array:
+        window = self._window
+        earlier = [min(position, window - 1) for position in positions]
+        # A layer with no KV of its own finds what the layer that it reuses has joined.
+        seen = group.shared((Kv, self._layer), lambda: self._join(group, kv, max(earlier)))
+        output = mx.fast.scaled_dot_product_attention(
+            _by_row(group, queries),
+            seen.keys,
+            seen.values,
+            scale=self._spec.scale,
+            mask=group.shared((_mask, window), lambda: _mask(window, earlier, group.count)),
+            sinks=self._sinks,
+        )
+        if group.count == 1:
+            return output
+        return output.swapaxes(1, 2).reshape(-1, *queries.shape[1:])
+
+    def _join(self, group: RowGroup, kv: Kv | None, earlier: int) -> Kv:
+        """So many earlier tokens and then the rows' own. It also leaves the group's update."""
+        assert kv
+        names = [StateKey(self._layer, "window_keys"), StateKey(self._layer, "window_values")]
         # The oldest token is out of sight of even the first query.
-        keys = mx.concatenate([segment.state[keys_key][:, :, 1:], keys], axis=2)
-        values = mx.concatenate([segment.state[values_key][:, :, 1:], values], axis=2)
+        joined = {
+            name: mx.concatenate([group.state[name][:, :, 1:], _by_row(group, own)], axis=2)
+            for name, own in zip(names, kv, strict=True)
+        }
 
-        def window_after(count: int) -> Tensors:
-            return {
-                keys_key: self._window_after(keys, count),
-                values_key: self._window_after(values, count),
-            }
+        def window_after(counts: Sequence[int]) -> Tensors:
+            return {name: self._window_after(each, counts) for name, each in joined.items()}
 
-        whole = segment.count
-        after_all = window_after(whole)
+        whole = group.count
+        after_all = window_after([whole] * group.rows)
 
-        def state_after(count: int) -> Tensors:
-            return after_all if count == whole else window_after(count)
+        def state_after(counts: Sequence[int]) -> Tensors:
+            return after_all if min(counts) == whole else window_after(counts)
 
-        segment.updates.append(state_after)
-        unwritten = max(self._window - 1 - segment.position, 0)
-        seen_keys = keys[:, :, unwritten:]
+        group.updates.append(state_after)
+        keys, values = joined.values()
         if self._is_copied(keys):
             # MLX would leave the copies to the end of the pass, and keep every layer's chunk alive.
-            seen_keys = mx.depends(seen_keys, list(after_all.values()))
-        return seen_keys, values[:, :, unwritten:]
+            keys = mx.depends(keys, list(after_all.values()))
+        unwritten = self._window - 1 - earlier
+        return Kv(keys[:, :, unwritten:], values[:, :, unwritten:])
 
     def _is_copied(self, joined: mx.array) -> bool:
         return joined.shape[2] - self._window > _MOST_SPARE_TOKENS
 
-    def _window_after(self, joined: mx.array, count: int) -> mx.array:
-        kept = joined[:, :, count - 1 : count - 1 + self._window]
+    def _window_after(self, joined: mx.array, counts: Sequence[int]) -> mx.array:
+        spans = [slice(count - 1, count - 1 + self._window) for count in counts]
+        if min(counts) < max(counts):
+            return mx.concatenate(
+                [joined[row : row + 1, :, span] for row, span in enumerate(spans)]
+            )
+        kept = joined[:, :, spans[0]]
         if self._is_copied(joined):
             return kept * 1  # The product makes the copy.
         return kept
 
-    def _mask(self, segment: Segment) -> mx.array | str | None:
-        """Which keys each query sees. It is an array only if the window hides some."""
-        window = self._window
-        earlier = min(segment.position, window - 1)
-        total = earlier + segment.count
-        if total <= window:
-            return "causal" if segment.count > 1 else None
-        if window not in segment.window_masks:
-            distance = mx.arange(earlier, total)[:, None] - mx.arange(total)
-            segment.window_masks[window] = (distance >= 0) & (distance < window)
-        return segment.window_masks[window]
+
+def _by_row(group: RowGroup, x: mx.array) -> mx.array:
+    """`[rows, heads, count, head_dim]`, from the step's `[tokens, heads, 1, head_dim]`."""
+    own = x[group.tokens]
+    if group.count == 1:
+        return own
+    return own.reshape(group.rows, group.count, x.shape[1], -1).swapaxes(1, 2)
+
+
+def _mask(window: int, earlier: list[int], count: int) -> mx.array | str | None:
+    """Which keys each query sees, if each row has so many `earlier` tokens in sight."""
+    most = max(earlier)
+    total = most + count
+    is_even = min(earlier) == most
+    if is_even and total <= window:
+        return "causal" if count > 1 else None
+    keys = mx.arange(total)
+    distance = mx.arange(most, total)[:, None] - keys
+    is_seen = (distance >= 0) & (distance < window)
+    if is_even:
+        return is_seen
+    first_written = mx.array([most - each for each in earlier])
+    return is_seen & (keys >= first_written[:, None, None, None])
