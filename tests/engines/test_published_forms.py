@@ -15,7 +15,7 @@ from tests.support.conversions import convert, stock_logits
 from tests.support.engine_checks import TOKENS, last_logits
 from tests.support.gpu_formats import save_model
 from tests.support.models import FIXTURES, RAW, feed, load_engine
-from tests.support.published import RELEASES, release
+from tests.support.published import RELEASES, modelopt_mix, release
 from twinkv_common.errors import StartupError
 from twinkv_common.model.families import read_config
 from twinkv_common.model.sharding import Sharding
@@ -223,6 +223,17 @@ def test_modelopt_may_state_its_format_only_in_a_file_of_its_own(tmp_path):
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
     files = ModelFiles.find(str(tmp_path))
     assert files.as_stored(files.weights()).packing_name == "nvfp4"
+
+
+@pytest.mark.parametrize("backend", ["mlx", slow("jax")])
+def test_a_mix_by_modelopt_computes_what_it_does_dequantised(backend, tmp_path):
+    made = modelopt_mix()
+    files = ModelFiles.find(str(made.save(tmp_path / "packed")))
+    assert files.spec.packings == files.as_stored(files.weights()).packings
+    assert files.spec.packing_name == "nvfp4 and FP8"
+    expected = last_logits(load_engine("mlx", made.save_plain(tmp_path / "plain"))[0])
+    ours = last_logits(load_engine(backend, files.folder)[0])
+    np.testing.assert_allclose(ours, expected, atol=1e-3)
 
 
 def not_powers_of_two(scales):

@@ -317,6 +317,30 @@ def _mistral3():
     return _checkpoint(_MISTRAL3, settings, weights, {r"_proj\.": _static_fp8})
 
 
+def modelopt_mix():
+    """As NVIDIA's Qwen3.6: FP8 in the mixers, and NVFP4 in the MLPs and the output matrix."""
+    config = _QWEN3_NEXT | {"model_type": "qwen3_5_moe"}
+    weights = _with_a_tensor_for_each_expert(_declared(config, prefix="model.language_model."))
+    weights = {name: weight for name, weight in weights.items() if not name.startswith("mtp.")}
+    algorithms = {
+        r"attn\.(\w+_proj|in_proj_qkv|in_proj_z)\.": "FP8",
+        r"mlp\..*_proj\.|lm_head": "W4A16_NVFP4",
+    }
+    listed = {
+        name.removesuffix(".weight"): {"quant_algo": algorithm}
+        for pattern, algorithm in algorithms.items()
+        for name in weights
+        if re.search(pattern, name)
+    }
+    settings = {
+        "quant_method": "modelopt",
+        "quant_algo": "MIXED_PRECISION",
+        "quantized_layers": listed,
+    }
+    packers = dict(zip(algorithms, (LAYOUTS["fp8-tensor"].make, _modelopt_nvfp4), strict=True))
+    return _checkpoint(config, settings, weights, packers)
+
+
 RELEASES = {
     "deepseek_v4": _deepseek_v4,
     "gpt_oss": _gpt_oss,

@@ -20,6 +20,7 @@ _ADVICE = (
 _MLX_MODES = {row.mlx_mode: row for row in formats.MLX_FORMATS}
 _MXFP4 = Packing(4, formats.MXFP4.groups[0], formats.MXFP4)
 _ALL_BUT_EXPERTS = r"^(?!.*\.experts\.)"
+_EVERY_MODULE = "^"
 
 
 class FormatError(StartupError):
@@ -189,20 +190,32 @@ _READERS: dict[str, Callable[[Settings], Packing]] = {  # by `quant_method`
 
 def _read_modelopt(settings: Settings) -> Quantization:
     """Only the weights are packed here, so the scales of activations and of KV go unused."""
-    if settings.get("quant_algo") != "NVFP4":
-        raise _modelopt_refusal(settings)
-    packing = _packing(formats.NVFP4, 4, settings.get("group_size") or formats.NVFP4.groups[0])
-    return Quantization(packing, stored=True, skipped=(r"\.embed_tokens$", *_skipped(settings)))
+    if settings.get("quant_algo") == "MIXED_PRECISION":
+        return _read_modelopt_mix(settings["quantized_layers"])
+    skipped = (r"\.embed_tokens$", *_skipped(settings))
+    return Quantization(_modelopt_packing(settings), stored=True, skipped=skipped)
 
 
-def _modelopt_refusal(settings: Settings) -> FormatError:
-    """A mix of precisions is named by its NVFP4, if it has any."""
-    name = settings.get("quant_algo", "this")
-    for scheme in (settings.get("config_groups") or {}).values():
-        weights = scheme.get("weights") or {}
-        if weights.get("type") == "float" and weights.get("group_size") == 16:
-            name = f"{settings.get('quant_algo', 'mixed')} (with NVFP4)"
-    return FormatError(f"{name} quantisation by ModelOpt")
+def _read_modelopt_mix(modules: Mapping[str, Settings]) -> Quantization:
+    """Each packed module is listed. FP8 is the usual packing, as NVFP4 shows in the tensors."""
+    listed = {f"{plain_name(name)}.weight": _modelopt_packing(own) for name, own in modules.items()}
+    experts = next((packing for name, packing in listed.items() if ".experts." in name), None)
+    return Quantization(
+        _fp8_packing(block=None),
+        stored=True,
+        exceptions=frozenset(item for item in listed.items() if ".experts." not in item[0]),
+        skipped=(_ALL_BUT_EXPERTS if experts else _EVERY_MODULE,),
+        experts=experts,
+    )
+
+
+def _modelopt_packing(settings: Settings) -> Packing:
+    algorithm = settings.get("quant_algo", "this")
+    if algorithm == "FP8":
+        return _fp8_packing(block=None)
+    if algorithm in ("NVFP4", "W4A16_NVFP4"):
+        return _packing(formats.NVFP4, 4, settings.get("group_size") or formats.NVFP4.groups[0])
+    raise FormatError(f"{algorithm} quantisation by ModelOpt")
 
 
 def _packing(found: Format, bits: Any, group: Any) -> Packing:

@@ -230,10 +230,9 @@ class ModelSpec:
             return Packing(self.bits).name if self.bits else None
         usual = self.quantization.usual
         packings = self._commonest_packings()
+        may_mix = usual.format.mlx_mode or self.quantization.experts or self.quantization.exceptions
         # The disk cache's key names these mixes by the config's usual packing alone.
-        if not (usual.format.mlx_mode or self.quantization.experts) or all(
-            each.format == AFFINE and each.bits in (4, 8) for each in packings
-        ):
+        if not may_mix or all(each.format == AFFINE and each.bits in (4, 8) for each in packings):
             return usual.name
         return " and ".join(dict.fromkeys(each.name for each in packings))
 

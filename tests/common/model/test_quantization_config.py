@@ -22,7 +22,10 @@ def spec_with(settings):
     ("settings", "named"),
     [
         ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
-        ({"quant_algo": "MIXED_PRECISION", "config_groups": {"a": {"weights": NVFP4}}}, "NVFP4"),
+        (
+            {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "INT8"}}},
+            "INT8",
+        ),
         (compressed_tensors("nvfp4-pack-quantized", **NVFP4), "NVFP4"),
         (compressed_tensors("mxfp4-pack-quantized", **NVFP4 | {"group_size": 32}), "MXFP4"),
         (compressed_tensors("mxfp8-quantized", type="float", num_bits=8, group_size=32), "MXFP8"),
