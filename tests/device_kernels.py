@@ -6,7 +6,7 @@ from itertools import product
 
 import jax
 
-from tests.support.device_configs import FORMATS, in_format, models_for
+from tests.support.device_configs import FORMATS, PUBLISHED_MODELS, in_format, models_for
 from twinkv_common.model.families import read_config
 from twinkv_jax.kernels.cuda import trials
 from twinkv_server.paths import cache_dir
@@ -25,11 +25,17 @@ def main(formats):
         return 0
     tried = set()
     failed = False
-    for (model, config), format_name in product(models_for(device.kind).items(), formats):
-        spec = replace(read_config(in_format(config, format_name)), mtp=True)
+    configs = {
+        f"{model}, {name}": in_format(config, name)
+        for (model, config), name in product(models_for(device.kind).items(), formats)
+    }
+    if not interpret:
+        configs |= PUBLISHED_MODELS
+    for model, config in configs.items():
+        spec = replace(read_config(config), mtp=True)
         for kernel, failure in trials.run_trials(spec, "bfloat16", interpret).items():
             outcome = f"FAILED: {failure}" if failure else "ok"
-            print(f"{model}, {format_name}: {kernel} {outcome}", flush=True)
+            print(f"{model}: {kernel} {outcome}", flush=True)
             tried.add(kernel)
             failed = failed or bool(failure)
     for kernel in sorted(set(trials.KERNELS) - tried):

@@ -19,7 +19,7 @@ from . import hlo
 from .counting import Cost, Counter
 from .models import FORMATS, MODELS, model_spec
 from .steps import KINDS, STEPS, AbstractEngine, Step
-from .target import BYTES_PER_SECOND, MEMORY_BYTES
+from .target import BYTES_PER_SECOND, CARDS, MEMORY_BYTES
 from .tensor_parallel import stray_exchanges
 
 _KINDS = (*KINDS, "tensor-parallel")
@@ -120,9 +120,8 @@ def _misses(model: str, engine: AbstractEngine, step: Step, outcome: Outcome) ->
         yield f"{show_bytes(engine.resident_bytes + outcome.temporary_bytes)} on a card"
 
 
-def _check_exchanges(name: str, spec: ModelSpec, cards: int) -> list[str]:
-    name = f"{name} on {cards} cards"
-    strays = stray_exchanges(spec, cards)
+def _check_exchanges(name: str, spec: ModelSpec) -> list[str]:
+    strays = stray_exchanges(spec)
     print(f"{name}: {'; '.join(strays) or 'only activations and logits are exchanged'}")
     return [f"{name}: {stray}" for stray in strays]
 
@@ -227,7 +226,7 @@ def main(
                 path = dump / f"{model}-{weights}-{step.kind}-{step.rows}.hlo"
                 path.write_text("\n".join(each.text for each, _ in outcome.compiled))
         if "tensor-parallel" in kinds and not fallback:
-            missed += _check_exchanges(name, spec, MODELS[model].most_cards)
+            missed += _check_exchanges(f"{name} on {CARDS} cards", spec)
     if missed and not fallback and not layers:
         sys.exit("past the budgets:\n  " + "\n  ".join(missed))
 

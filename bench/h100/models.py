@@ -25,14 +25,12 @@ class Model(NamedTuple):
     config: Config
     formats: tuple[str, ...]
     cards: int = 1  # that it is served on
-    most_cards: int = CARDS  # that it can be split over
 
 
 MODELS = {
     "27B": Model(configs.CONFIG_27B, tuple(_QUANTIZATIONS)),
     "35B-A3B": Model(configs.CONFIG_35B, tuple(_QUANTIZATIONS)),
-    # An expert's 90 groups of weights do not divide among 4 or 8 cards.
-    "gpt-oss-20b": Model(configs.CONFIG_GPT_OSS_20B, (_PUBLISHED,), most_cards=2),
+    "gpt-oss-20b": Model(configs.CONFIG_GPT_OSS_20B, (_PUBLISHED,)),
     "Gemma-4-26B": Model(configs.CONFIG_GEMMA4_26B, ("bfloat16",)),
     "V4-Flash": Model(configs.CONFIG_DEEPSEEK_V4_FLASH, (_PUBLISHED,), cards=CARDS),
 }

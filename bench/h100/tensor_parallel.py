@@ -1,4 +1,4 @@
-"""Compiles Hopper's steps for several cards, and finds what they exchange."""
+"""Compiles Hopper's steps for a host of eight cards, and finds what they exchange."""
 
 import math
 from dataclasses import replace
@@ -13,15 +13,15 @@ from twinkv_jax.kernels.cuda.trials import KERNELS
 
 from . import hlo
 from .steps import DEVICE, SAMPLING
-from .target import devices
+from .target import CARDS, devices
 
 _COLLECTIVES = ("all-", "collective-", "reduce-scatter")
 
 
-def stray_exchanges(spec: ModelSpec, cards: int) -> list[str]:
+def stray_exchanges(spec: ModelSpec) -> list[str]:
     """In a decode step and a chunk, any but those of activations, logits and chosen rows."""
     spec = replace(spec, layers=tuple(dict.fromkeys(spec.layers)))  # one of each sort
-    limits = size_for(spec, DEVICE, lanes=1, speculate="auto", tp_size=cards)
+    limits = size_for(spec, DEVICE, lanes=1, speculate="auto", tp_size=CARDS)
     kernels = Kernels.plain_gpu(limits).with_hopper(frozenset(KERNELS), spec)
     engine = DryEngine(spec, limits, kernels, devices())
     engine.start(lanes=1, context=8192, settings=SAMPLING)

@@ -1,6 +1,6 @@
 """The configs that `make test-device` gives random weights, in each format."""
 
-from tests.support.configs import CONFIG_27B, CONFIG_35B
+from tests.support import configs
 
 FORMATS = {  # as a config's `quantization_config`
     "bfloat16": None,
@@ -8,7 +8,13 @@ FORMATS = {  # as a config's `quantization_config`
     "4bit": {"quant_method": "awq", "bits": 4, "group_size": 128},
 }
 # Speed is measured on the first. The second has a use for the experts' kernels.
-GPU_MODELS = {"Qwen3.5-27B": CONFIG_27B, "Qwen3.5-35B-A3B": CONFIG_35B}
+GPU_MODELS = {"Qwen3.5-27B": configs.CONFIG_27B, "Qwen3.5-35B-A3B": configs.CONFIG_35B}
+# These have a use for the other kernels, which are tried in the format that each config states.
+PUBLISHED_MODELS = {
+    "gpt-oss-20b": configs.CONFIG_GPT_OSS_20B,
+    "Gemma 4 26B-A4B": configs.CONFIG_GEMMA4_26B,
+    "DeepSeek V4 Flash": configs.CONFIG_DEEPSEEK_V4_FLASH,
+}
 # A CPU runs the kernels in an interpreter, so its model is small.
 CPU_MODELS = {
     "a small hybrid": {
