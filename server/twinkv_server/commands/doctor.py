@@ -92,10 +92,11 @@ def _report_model(backend: Backend, settings: Settings) -> bool:
     except StartupError as error:
         _say("", f"{settings.model} cannot be served: {error}")
         return False
+    precision = spec.packing_name or limits.dtype
     _say(
         "",
         f"{settings.model} fits: {show_bytes(spec.weight_bytes(limits.itemsize))} of weights in"
-        f" {limits.dtype}, {show_bytes(limits.cache_bytes)} of cache, a context of {limits.ctx}",
+        f" {precision}, {show_bytes(limits.cache_bytes)} of cache, a context of {limits.ctx}",
     )
     for line in memory_advice(settings, backend, spec, limits):
         _say("", line)
