@@ -21,45 +21,46 @@ from tests.support.models import (
 )
 from twinkv_common.errors import StartupError
 
-pytestmark = pytest.mark.parametrize("backend", BACKENDS)
+each_backend = pytest.mark.parametrize("backend", BACKENDS)
+
+QUICK = ["gemma3", "llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "tiny-hybrid"]
+SLOW_ON_JAX = [  # which compiles for each model
+    "deepseek_v4",
+    "gemma4",
+    "gemma4_moe",
+    "gemma4_shared_kv",
+    "gpt_oss",
+    "ministral3",
+    "mistral",
+    "qwen3_5_moe",
+    "qwen3_next",
+]
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        "deepseek_v4",
-        "gemma3",
-        pytest.param("gemma4", marks=pytest.mark.slow),
-        pytest.param("gemma4_moe", marks=pytest.mark.slow),
-        pytest.param("gemma4_shared_kv", marks=pytest.mark.slow),
-        pytest.param("gpt_oss", marks=pytest.mark.slow),
-        "llama",
-        pytest.param("ministral3", marks=pytest.mark.slow),
-        pytest.param("mistral", marks=pytest.mark.slow),
-        "qwen2",
-        "qwen3",
-        "qwen3_moe",
-        "qwen3_5",
-        pytest.param("qwen3_5_moe", marks=pytest.mark.slow),
-        pytest.param("qwen3_next", marks=pytest.mark.slow),
-        "tiny-hybrid",
-    ],
+    ("backend", "name"),
+    [("mlx", name) for name in QUICK + SLOW_ON_JAX]
+    + [("jax", name) for name in QUICK]
+    + [pytest.param("jax", name, marks=pytest.mark.slow) for name in SLOW_ON_JAX],
 )
 def test_float32_logits_match_transformers(backend, name):
     assert worst_error(empty_engine(backend, name)[0], name) < 1e-3
 
 
+@each_backend
 def test_real_weights_match_transformers(backend):
     engine, _ = load_engine(backend, source_of("smollm2"), cache_bytes=32 << 20)
     assert worst_error(engine, "smollm2") < 1e-3
 
 
+@each_backend
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5"])
 def test_bfloat16_strays_about_as_far_as_it_does_in_transformers(backend, name):
     theirs = load_file(FIXTURES / "golden" / f"{name}.safetensors")["bfloat16_error"]
     assert worst_error(load_engine(backend, source_of(name), "bfloat16")[0], name) < 2 * theirs
 
 
+@each_backend
 def test_an_mlx_conversion_does_not_get_its_norms_shifted_twice(backend, tmp_path):
     model, _ = load_model(HYBRID)
     mx.save_safetensors(str(tmp_path / "model.safetensors"), dict(tree_flatten(model.parameters())))
@@ -67,6 +68,7 @@ def test_an_mlx_conversion_does_not_get_its_norms_shifted_twice(backend, tmp_pat
     assert worst_error(load_engine(backend, tmp_path)[0], "tiny-hybrid") < 1e-3
 
 
+@each_backend
 @pytest.mark.slow
 def test_rope_traditional_pairs_neighbours_as_mlx_lm_does(backend, tmp_path):
     folder = shutil.copytree(source_of("llama"), tmp_path / "model")
@@ -79,6 +81,7 @@ def test_rope_traditional_pairs_neighbours_as_mlx_lm_does(backend, tmp_path):
     np.testing.assert_allclose(last_logits(load_engine(backend, folder)[0]), theirs, atol=1e-3)
 
 
+@each_backend
 @pytest.mark.parametrize("fault", ["missing", "misshapen"])
 def test_weights_that_do_not_fit_the_config_are_named(backend, fault, tmp_path):
     weights, config = load_file(HYBRID / "model.safetensors"), (HYBRID / "config.json").read_text()
