@@ -280,7 +280,8 @@ class Kernels(NamedTuple):
     def sinkhorn(self, logits: Array, rounds: int, eps: float) -> Array:
         """A hyper-connection's mixing matrices, from their `logits [tokens, n, n]`."""
         if not self.uses("sinkhorn"):
-            return xla_sinkhorn.sinkhorn(logits, rounds, eps, unroll=not self.cpu)
+            balanced: Array = xla_sinkhorn.sinkhorn(logits, rounds, eps)
+            return balanced
         from .cuda.sinkhorn import sinkhorn
 
         return sinkhorn(logits, rounds, eps, interpret=self.interpret)

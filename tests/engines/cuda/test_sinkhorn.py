@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 
 from twinkv_jax.kernels import Kernels
+from twinkv_jax.kernels.xla.sinkhorn import unrolled
 
 ROUNDS = 20
 EPS = 1e-3  # large enough to show where it is added
 GPU = Kernels(cpu=False, block=64)
+HOPPER = GPU._replace(hopper=frozenset({"sinkhorn"}), interpret=True)
 
 
 def reference(logits):
@@ -20,18 +22,21 @@ def reference(logits):
 
 
 @pytest.mark.parametrize(
-    "kernels",
+    "method",
     [
-        pytest.param(Kernels(cpu=True, block=64), id="loop"),
-        pytest.param(GPU, id="unrolled", marks=pytest.mark.slow),
-        pytest.param(
-            GPU._replace(hopper=frozenset({"sinkhorn"}), interpret=True),
-            id="hopper",
-            marks=pytest.mark.slow,
-        ),
+        pytest.param(GPU.sinkhorn, id="looped"),
+        pytest.param(unrolled, id="unrolled", marks=pytest.mark.slow),
+        pytest.param(HOPPER.sinkhorn, id="hopper", marks=pytest.mark.slow),
     ],
 )
-def test_the_matrices_are_balanced_as_by_numpy(kernels):
+def test_the_matrices_are_balanced_as_by_numpy(method):
     logits = 4 * np.random.default_rng(0).standard_normal((131, 4, 4), np.float32)
-    ours = jax.jit(lambda each: kernels.sinkhorn(each, ROUNDS, EPS))(logits)
+    ours = jax.jit(lambda each: method(each, ROUNDS, EPS))(logits)
     np.testing.assert_allclose(ours, reference(logits), atol=1e-5)
+
+
+def test_only_a_cpu_gets_a_loop():
+    traced = jax.jit(lambda each: GPU.sinkhorn(each, 3, EPS)).trace(np.ones((1, 4, 4), np.float32))
+    for platform in ("cpu", "cuda"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert ("stablehlo.while" in text) == (platform == "cpu")

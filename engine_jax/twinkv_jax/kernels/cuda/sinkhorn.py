@@ -82,5 +82,5 @@ def trial(spec: ModelSpec, dtype: str, *, interpret: bool) -> list[Comparison]:
     logits = 4 * np.random.default_rng(0).standard_normal(shape, np.float32)
     settings: dict[str, Any] = {"rounds": connection.rounds, "eps": connection.eps}
     ours = jax.jit(partial(sinkhorn, interpret=interpret, **settings))(logits)
-    expected = jax.jit(partial(xla_sinkhorn.sinkhorn, unroll=False, **settings))(logits)
+    expected = jax.jit(partial(xla_sinkhorn.looped, **settings))(logits)
     return [Comparison(ours, expected, 1e-5)]
