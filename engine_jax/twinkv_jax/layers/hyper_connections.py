@@ -22,8 +22,10 @@ def branch(
     n = spec.streams
     projected = _project(kernels, x, weights[f"{spec.name}.fn"], spec.norm_eps)
     scale = weights[f"{spec.name}.scale"]
-    scales = jnp.concatenate([jnp.full(size, scale[k]) for k, size in enumerate((n, n, n * n))])
-    pre, post, comb = jnp.split(projected * scales + weights[f"{spec.name}.base"], [n, 2 * n], -1)
+    # Each part is scaled alone, as XLA's Triton emitter fails on the three scales joined.
+    parts = jnp.split(projected, [n, 2 * n], -1)
+    bases = jnp.split(weights[f"{spec.name}.base"], [n, 2 * n])
+    pre, post, comb = (parts[k] * scale[k] + bases[k] for k in range(3))
     comb = kernels.sinkhorn(comb.reshape(-1, n, n), spec.rounds, spec.eps)
     comb = comb.reshape(*x.shape[:-1], n, n)
 
