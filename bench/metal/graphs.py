@@ -14,7 +14,7 @@ from typing import Any
 from unittest.mock import patch
 
 import mlx.core as mx
-from mlx_lm.models import gated_delta
+from mlx_lm.models import deepseek_v41, gated_delta
 
 from twinkv_common.model.apple_chips import AppleChip
 from twinkv_mlx import dispatch
@@ -37,6 +37,7 @@ def as_on_metal() -> Iterator[None]:
         patch.object(mx.fast, "rope", _as_one_kernel(mx.fast.rope)),
         patch.object(mx.fast, "scaled_dot_product_attention", attention),
         patch.object(gated_delta, "gated_delta_ops", _as_one_kernel(gated_delta.gated_delta_ops)),
+        patch.object(deepseek_v41, "_sinkhorn", _as_one_kernel(deepseek_v41._sinkhorn)),
         patch.object(mx, "gather_mm", _as_one_kernel(_in_float32(mx.gather_mm))),
     ):
         yield
