@@ -1,7 +1,5 @@
 """DeepSeek V4 on MLX: a state equals a cold run, at whichever phase of a group it was reached."""
 
-import json
-from dataclasses import replace
 from functools import cache
 
 import mlx.core as mx
@@ -11,8 +9,8 @@ import pytest
 from tests.support.engine_checks import same, text, worst_error
 from tests.support.mlx_memory import extra_bytes_at_peak, no_queue, with_prefix
 from tests.support.models import BACKENDS, RAW, cold, empty_engine, feed, load_engine, source_of
+from tests.support.reshaped import reshaped
 from twinkv_common.engine import Row, run_step
-from twinkv_common.model.families import read_config
 from twinkv_mlx.cache import store
 from twinkv_mlx.layers import tiled_attention
 
@@ -50,22 +48,6 @@ def engine_of_its_own():
 def engine(engine_of_its_own):
     engine_of_its_own.reset()
     return engine_of_its_own
-
-
-def altered(folder, **changes):
-    """The tiny model in other shapes, with random weights."""
-    with open(f"{source_of(NAME)}/config.json") as file:
-        config = json.load(file) | changes
-    (folder / "config.json").write_text(json.dumps(config))
-    mx.random.seed(0)
-    weights = {}
-    for name, weight in replace(read_config(config), mtp=True).weights.items():
-        if weight.role == "indices":
-            weights[name] = mx.random.randint(0, config["n_routed_experts"], weight.shape)
-        else:
-            weights[name] = 0.2 * mx.random.normal(weight.shape) + ("norm" in name)
-    mx.save_safetensors(str(folder / "model.safetensors"), weights)
-    return folder
 
 
 @SLOW
@@ -174,7 +156,7 @@ def test_the_engines_export_one_state_and_each_resumes_from_the_other(length):
 @SLOW
 def test_rows_that_do_not_fill_their_slices_match_jax(tmp_path):
     rates = {"compressed_sparse_attention": 6, "heavily_compressed_attention": 48}
-    folder = altered(tmp_path, compress_rates=rates)
+    folder = reshaped(tmp_path, NAME, compress_rates=rates)
     mlx, jax = (load_engine(backend, folder)[0] for backend in ("mlx", "jax"))
     started(mlx, 0, 149)
     same(feed(mlx, 0, TEXT[149:150]), cold(jax, TEXT[:150]))
@@ -183,7 +165,7 @@ def test_rows_that_do_not_fill_their_slices_match_jax(tmp_path):
 @SLOW
 @pytest.mark.parametrize("ratio", [0, 4])
 def test_the_head_drafts_alike_in_any_batch_and_leaves_the_state_alone(tmp_path, ratio):
-    engine, _ = load_engine("mlx", altered(tmp_path, compress_ratios=[0, 4, 128, ratio]), mtp=True)
+    engine, _ = load_engine("mlx", reshaped(tmp_path, NAME, compress_ratios=[0, 4, 128, ratio]), mtp=True)
     started(engine, 0, 62)
     started(engine, 1, 39)
     drafts = engine.draft({0: 7, 1: 9})
@@ -208,7 +190,7 @@ def test_a_state_moves_to_ranks_that_match_transformers(engine):
 @SLOW
 def test_a_decode_step_copies_no_context(tmp_path):
     length = 1 << 16
-    folder = altered(tmp_path, max_position_embeddings=2 * length, head_dim=256, index_head_dim=256)
+    folder = reshaped(tmp_path, NAME, max_position_embeddings=2 * length, head_dim=256, index_head_dim=256)
     engine, _ = load_engine("mlx", folder, ctx=2 * length)
     with_prefix(engine, length, length + 64)
     feed(engine, 0, [5])
