@@ -12,6 +12,7 @@ from twinkv_common.model.sharding import Sharding
 from twinkv_common.model.sizing import Limits
 from twinkv_common.model.spec import ModelSpec
 
+from . import dispatch
 from .device import POOL_BYTES
 from .layers import indexer, query_tiles, tiled_attention
 
@@ -40,13 +41,14 @@ def workspace_bytes(spec: ModelSpec, limits: Limits, *, metal: bool) -> int:
     checked = limits.lanes * (1 + limits.draft)
     tokens = limits.chunk + checked
     logits = checked * spec.vocab * _FLOAT32
-    stages = [_Stage(_SAMPLER_ARRAYS * logits, logits), *_layer_stages(local, limits, tokens)]
-    task = max(stage.largest for stage in stages)
+    stages = [_Stage(_SAMPLER_ARRAYS * logits, logits)]
+    stages += _layer_stages(local, limits, tokens, metal)
+    lasting = list(_lasting(local, limits, tokens))
+    task = max(stage.largest for stage in stages + lasting)
     if metal:
         task = max(task, _METAL_TASK_VALUES * limits.itemsize)
-    # The embeddings, the residual stream, its norm and a block's output.
-    streams = 4 * tokens * spec.width * limits.itemsize
-    step = streams + max(stage.live for stage in stages) + _QUEUED_TASKS * task
+    live = sum(each.live for each in lasting) + max(stage.live for stage in stages)
+    step = live + _QUEUED_TASKS * task
     # A step is tentative, so each lane's next state stands beside its present one.
     next_states = limits.lanes * local.checkpoint_bytes(limits.itemsize)
     return next_states + max(step, _copied_kv_bytes(local, limits))
@@ -61,10 +63,30 @@ def _copied_kv_bytes(spec: ModelSpec, limits: Limits) -> int:
     return limits.ctx * max(per_token)
 
 
-def _layer_stages(spec: ModelSpec, limits: Limits, tokens: int) -> Iterator[_Stage]:
+def _lasting(spec: ModelSpec, limits: Limits, tokens: int) -> Iterator[_Stage]:
+    """What stands beside whichever layer is running."""
+    # The embeddings, the residual stream, its norm and a block's output.
+    vectors = tokens * spec.width * limits.itemsize
+    yield _Stage(4 * vectors, vectors)
+    if spec.hyper_head:
+        # The streams before and after a part. In float32, they are also read, added to and merged.
+        streams = tokens * spec.hyper_head.streams * spec.width
+        yield _Stage(streams * (2 * limits.itemsize + 3 * _FLOAT32), streams * _FLOAT32)
+    if spec.layer_embeddings:
+        inputs = tokens * spec.layer_embeddings.layers * spec.layer_embeddings.size
+        yield _Stage(inputs * limits.itemsize, inputs * limits.itemsize)
+    mixers = [layer.mixer for layer in spec.layers]
+    for mixer in {each for each in mixers if isinstance(each, declared.Attention)}:
+        if mixer.window and mixer.kv_layer is not None:
+            # The window that these layers reuse, joined to the step's tokens.
+            keys = (limits.lanes * mixer.window + tokens) * mixer.kv_heads * mixer.head_dim
+            yield _Stage(2 * keys * limits.itemsize, keys * limits.itemsize)
+
+
+def _layer_stages(spec: ModelSpec, limits: Limits, tokens: int, metal: bool) -> Iterator[_Stage]:
     for layer in set(spec.all_layers):
         if isinstance(layer.mixer, declared.Attention):
-            yield _attention(layer.mixer, limits, tokens)
+            yield _attention(layer.mixer, limits, tokens, metal)
         elif isinstance(layer.mixer, declared.CompressedAttention):
             yield _compressed_attention(layer.mixer, limits, tokens)
         else:
@@ -72,8 +94,8 @@ def _layer_stages(spec: ModelSpec, limits: Limits, tokens: int) -> Iterator[_Sta
         yield _feed_forward(layer.feed_forward, tokens * limits.itemsize)
 
 
-def _attention(spec: declared.Attention, limits: Limits, tokens: int) -> _Stage:
-    """Any conversation may be a fork, so this counts a tile even where Metal has a fused kernel."""
+def _attention(spec: declared.Attention, limits: Limits, tokens: int, metal: bool) -> _Stage:
+    """Any conversation may be a fork, so the whole context has a tile even where Metal can fuse."""
     queries = tokens * spec.heads * spec.head_dim
     kv_per_token = 2 * spec.kv_heads * spec.head_dim
     # The queries, their gate and their scaled copy; the keys and values, joined; the outputs.
@@ -81,12 +103,25 @@ def _attention(spec: declared.Attention, limits: Limits, tokens: int) -> _Stage:
     outputs = 2 * queries * _FLOAT32
     if spec.window:
         context = spec.window + limits.chunk
-        tile = context * max(spec.heads * limits.chunk, kv_per_token)
+        scores = spec.heads * limits.chunk
+        if metal and _fuses_chunks(spec, limits):
+            # Only a draft's check may write scores. The mask is made from 32-bit distances.
+            scores = max(spec.heads * (1 + limits.draft), 2 * limits.chunk)
+        tile = context * max(scores, kv_per_token)
     else:
         per_token = max(spec.heads * limits.chunk, kv_per_token)
         tile = min(limits.ctx * per_token, tiled_attention.TILE_VALUES)
     tile_bytes = tile * limits.itemsize
     return _Stage(projections + outputs + 2 * tile_bytes, max(tile_bytes, queries * _FLOAT32))
+
+
+def _fuses_chunks(spec: declared.Attention, limits: Limits) -> bool:
+    """Whether Metal's kernel serves a chunk without being forced to."""
+    gqa_factor = spec.heads // spec.kv_heads
+    has_kernel = dispatch.has_fused_attention(
+        limits.chunk, spec.head_dim, gqa_factor, limits.itemsize
+    )
+    return has_kernel and not dispatch.must_force_fused(limits.chunk, spec.head_dim)
 
 
 def _compressed_attention(

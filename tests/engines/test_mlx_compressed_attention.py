@@ -165,7 +165,9 @@ def test_rows_that_do_not_fill_their_slices_match_jax(tmp_path):
 @SLOW
 @pytest.mark.parametrize("ratio", [0, 4])
 def test_the_head_drafts_alike_in_any_batch_and_leaves_the_state_alone(tmp_path, ratio):
-    engine, _ = load_engine("mlx", reshaped(tmp_path, NAME, compress_ratios=[0, 4, 128, ratio]), mtp=True)
+    engine, _ = load_engine(
+        "mlx", reshaped(tmp_path, NAME, compress_ratios=[0, 4, 128, ratio]), mtp=True
+    )
     started(engine, 0, 62)
     started(engine, 1, 39)
     drafts = engine.draft({0: 7, 1: 9})
@@ -190,7 +192,9 @@ def test_a_state_moves_to_ranks_that_match_transformers(engine):
 @SLOW
 def test_a_decode_step_copies_no_context(tmp_path):
     length = 1 << 16
-    folder = reshaped(tmp_path, NAME, max_position_embeddings=2 * length, head_dim=256, index_head_dim=256)
+    folder = reshaped(
+        tmp_path, NAME, max_position_embeddings=2 * length, head_dim=256, index_head_dim=256
+    )
     engine, _ = load_engine("mlx", folder, ctx=2 * length)
     with_prefix(engine, length, length + 64)
     feed(engine, 0, [5])

@@ -6,8 +6,9 @@ import mlx.core as mx
 import pytest
 
 from tests.support.engine_checks import text
-from tests.support.mlx_memory import extra_bytes_at_peak, with_prefix
+from tests.support.mlx_memory import extra_bytes_at_peak, no_queue, with_prefix
 from tests.support.models import RAW, source_of
+from tests.support.reshaped import reshaped
 from twinkv_common.engine import Row, run_step
 from twinkv_common.model.packed_kv import with_packed_kv
 from twinkv_common.model.sizing import size_for
@@ -49,6 +50,12 @@ def peak_of_the_largest_step(engine, limits):
         pytest.param("qwen3", 16384, {}, marks=SLOW),
         pytest.param("gemma3", 2048, {}, marks=SLOW),
         pytest.param("qwen3_5_moe", 2048, {}, marks=SLOW),
+        pytest.param("deepseek_v4", 16384, {}, marks=SLOW),
+        pytest.param("gpt_oss", 2048, {}, marks=SLOW),
+        pytest.param("gemma4_moe", 2048, {}, marks=SLOW),
+        pytest.param("gemma4_shared_kv", 2048, {}, marks=SLOW),
+        pytest.param("qwen3_next", 2048, {}, marks=SLOW),
+        pytest.param("ministral3", 2048, {}, marks=SLOW),
         pytest.param("tiny-hybrid", 8192, {"packed": True, "mtp": True}, marks=SLOW),
     ],
 )
@@ -59,3 +66,15 @@ def test_the_workspace_covers_real_steps(name, ctx, options, monkeypatch):
     peak = peak_of_the_largest_step(engine, limits)
     # What the queue holds depends on the threads' timing, and the workspace takes it as full.
     assert reserved / 4 < peak <= reserved
+
+
+@SLOW
+def test_compressed_attention_takes_no_more_memory_at_a_longer_context(tmp_path, monkeypatch):
+    monkeypatch.setattr(tiled_attention, "TILE_VALUES", 1 << 18)
+    source = reshaped(tmp_path, "deepseek_v4", index_n_heads=16)
+    peaks = []
+    for ctx in (1 << 13, 1 << 15):
+        engine, _, limits = loaded(source, ctx)
+        with no_queue():
+            peaks.append(peak_of_the_largest_step(engine, limits))
+    assert peaks[1] < 1.5 * peaks[0]
