@@ -45,9 +45,10 @@ def as_on_metal() -> Iterator[None]:
 
 def count_nodes(arrays: list[mx.array]) -> int:
     """The operations that these arrays still need. Views, such as reshapes, count too."""
-    roots = {f"root{index}": array for index, array in enumerate(_distinct(arrays))}
+    # MLX takes at most 1,024 named arrays, so one more node stands for them all.
+    root = mx.depends(mx.array(0), arrays)
     file = io.StringIO()
-    mx.export_to_dot(file, **roots, **{_MARK_NAME: _MARK})
+    mx.export_to_dot(file, root=root, **{_MARK_NAME: _MARK})
     inputs = defaultdict(list)
     outputs = defaultdict(list)
     producers = {}
@@ -57,7 +58,7 @@ def count_nodes(arrays: list[mx.array]) -> int:
         outputs[node].append(name)
         producers[name] = node
     needed = set()
-    names = list(roots)
+    names = ["root"]
     while names:
         node = producers.get(names.pop())
         if node is None or node in needed:
@@ -68,11 +69,7 @@ def count_nodes(arrays: list[mx.array]) -> int:
             names += inputs[node][len(outputs[node]) :]
         else:
             names += inputs[node]
-    return len(needed)
-
-
-def _distinct(arrays: list[mx.array]) -> list[mx.array]:
-    return list({id(array): array for array in arrays}.values())
+    return len(needed) - 1
 
 
 def _as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
