@@ -15,7 +15,7 @@ from twinkv_mlx.layers.attention_route import Route
 from twinkv_server.commands.output import add_row, render
 from twinkv_server.settings import Settings
 
-from . import forks
+from . import forks, windowed
 from .models import MODELS, USUAL_CHIP, mac_limits, model_spec, narrowed, random_engine, working_set
 from .shapes import calls_under, has_delta_kernel, routes
 from .steps import STEPS, Decoding, decode, decode_with_stock, stock_model
@@ -24,6 +24,7 @@ MOST_NODES = {1: 1.0, 4: 1.3, 32: 3.0}  # over mlx-lm's, by the number of stream
 MOST_FORK_COST = 1.2
 LEAST_CONTEXT = 100_000  # for the 27B in 4 bits, with 8-bit KV, on 32 GB
 
+_ALL_MODELS = [*MODELS, *windowed.MODELS]
 _MEMORY_GB = (16, 32, 48, 64)
 _FORK_LAYERS = 4  # one period of the model
 
@@ -105,6 +106,30 @@ def _steps(model: str, layers: int | None) -> Iterator[str]:
     _show(table)
 
 
+def _windowed_steps(model: str, layers: int | None) -> Iterator[str]:
+    config = windowed.narrowed(model, layers)
+    spec = model_spec(config)
+    limits = mac_limits(spec, Settings(parallel=max(MOST_NODES), speculate="off"))
+    engine = random_engine(spec, limits)
+    stock = stock_model(config) if model in windowed.IN_MLX_LM else None
+    table = _table(
+        f"{model}: for each token of a stream, past the window",
+        *("streams", "nodes", "mlx-lm's", "over mlx-lm"),
+    )
+    for streams in MOST_NODES:
+        ours = decode(engine, limits, streams, context=windowed.CONTEXT)
+        nodes = ours.counts.nodes / ours.tokens
+        compared = ["-", "-"]
+        if stock is not None:
+            theirs = decode_with_stock(stock, streams, windowed.CONTEXT)
+            stock_nodes = theirs.counts.nodes / theirs.tokens
+            compared = [f"{stock_nodes:.0f}", f"{nodes / stock_nodes:.2f}"]
+        add_row(table, str(streams), f"{nodes:.0f}", *compared)
+        if ours.counts.waits > STEPS or ours.counts.passes > STEPS:
+            yield f"{model}, streams {streams}: a step takes more than one wait or one pass"
+    _show(table)
+
+
 def _shapes(chip: str) -> Iterator[str]:
     table = _table(
         f"Attention at the real shapes on an {chip}, by MLX's dispatch rules."
@@ -181,14 +206,17 @@ def _contexts(chip: str) -> Iterator[str]:
 
 
 @click.command(help=__doc__)
-@click.option("--model", "models", type=click.Choice(list(MODELS)), multiple=True)
+@click.option("--model", "models", type=click.Choice(_ALL_MODELS), multiple=True)
 @click.option("--layers", type=click.IntRange(min=4), help="Count steps over so many layers only.")
 @click.option("--chip", default=USUAL_CHIP, show_default=True, help="It sets the prefill chunk.")
 def main(models: tuple[str, ...], layers: int | None, chip: str) -> None:
     print(_PREFACE)
     misses: list[str] = []
-    for model in models or MODELS:
-        misses += _steps(model, layers)
+    for model in models or _ALL_MODELS:
+        if model in MODELS:
+            misses += _steps(model, layers)
+        else:
+            misses += _windowed_steps(model, layers)
     misses += _shapes(chip)
     misses += _forks()
     misses += _contexts(chip)

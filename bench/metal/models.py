@@ -91,7 +91,10 @@ def random_engine(spec: ModelSpec, limits: Limits) -> Engine:
     """Its logits are all zero. So the model samples token 0, and its head always drafts that."""
     mx.random.seed(0)
     weights = {name: 0.02 * mx.random.normal(each.shape) for name, each in spec.weights.items()}
-    weights["lm_head.weight"] *= 0
+    for name, weight in spec.weights.items():
+        if weight.role == "indices":
+            weights[name] = mx.zeros(weight.shape, mx.int32)
+    weights["embed_tokens.weight" if spec.tied else "lm_head.weight"] *= 0
     with TemporaryDirectory() as folder:
         path = Path(folder) / "model.safetensors"
         mx.save_safetensors(str(path), weights)

@@ -22,6 +22,7 @@ from .models import BITS, GROUP, Config
 
 STEPS = 2  # that are counted
 _LEAD_IN_TOKENS = 2  # By then each stream decodes, and the steps overlap as they will go on to.
+_CONTEXT = 2  # the tokens of the shortest prompt
 _REPLY_TOKENS = 100  # No reply gets so far.
 
 
@@ -33,12 +34,14 @@ class Decoding(NamedTuple):
 
 
 @as_on_metal()
-def decode(engine: Engine, limits: Limits, streams: int, rejects: bool = False) -> Decoding:
+def decode(
+    engine: Engine, limits: Limits, streams: int, rejects: bool = False, context: int = _CONTEXT
+) -> Decoding:
     """With `rejects`, a bias makes each sample differ from the head's draft."""
     engine.reset()
     scheduler = Scheduler(engine, limits)
     sampling = Sampling(temperature=0, logit_bias={1: 1.0} if rejects else {})
-    jobs = [Job(Prompt(prompt), sampling, _REPLY_TOKENS) for prompt in _prompts(streams)]
+    jobs = [Job(Prompt(prompt), sampling, _REPLY_TOKENS) for prompt in _prompts(streams, context)]
     for job in jobs:
         scheduler.submit(job)
     while any(len(job.reply) < _LEAD_IN_TOKENS for job in jobs):
@@ -63,9 +66,9 @@ def stock_model(config: Config) -> Any:
 
 
 @as_on_metal()
-def decode_with_stock(model: Any, streams: int) -> Decoding:
+def decode_with_stock(model: Any, streams: int, context: int = _CONTEXT) -> Decoding:
     """One stream goes through `generate_step`, which has no padding to mask."""
-    prompts = _prompts(streams)
+    prompts = _prompts(streams, context)
     step: Callable[[], object]
     if streams == 1:
         step = partial(next, generate_step(mx.array(prompts[0]), model, max_tokens=_REPLY_TOKENS))
@@ -81,6 +84,6 @@ def decode_with_stock(model: Any, streams: int) -> Decoding:
     return Decoding(counts, STEPS)
 
 
-def _prompts(streams: int) -> list[list[int]]:
+def _prompts(streams: int, shortest: int) -> list[list[int]]:
     """They share no prefix, and differ in length."""
-    return [[1 + stream] * (2 + stream % 2) for stream in range(streams)]
+    return [[1 + stream] * (shortest + stream % 2) for stream in range(streams)]
