@@ -13,6 +13,7 @@ from tests.support.reshaped import reshaped
 from twinkv_common.engine import Row, run_step
 from twinkv_mlx.cache import store
 from twinkv_mlx.layers import tiled_attention
+from twinkv_server.model_files import ModelFiles
 
 SLOW = pytest.mark.slow
 NAME = "deepseek_v4"
@@ -154,9 +155,10 @@ def test_the_engines_export_one_state_and_each_resumes_from_the_other(length):
 
 
 @SLOW
-def test_rows_that_do_not_fill_their_slices_match_jax(tmp_path):
+def test_padded_slices_and_tied_scores_match_jax(tmp_path):
+    """With one head, the indexer scores half of the rows as a zero of either sign."""
     rates = {"compressed_sparse_attention": 6, "heavily_compressed_attention": 48}
-    folder = reshaped(tmp_path, NAME, compress_rates=rates)
+    folder = reshaped(tmp_path, NAME, compress_rates=rates, index_n_heads=1)
     mlx, jax = (load_engine(backend, folder)[0] for backend in ("mlx", "jax"))
     started(mlx, 0, 149)
     same(feed(mlx, 0, TEXT[149:150]), cold(jax, TEXT[:150]))
@@ -187,6 +189,24 @@ def test_a_state_moves_to_ranks_that_match_transformers(engine):
     ranks.reset()
     move(engine, started(engine, 0, 75), ranks, 75)
     same(feed(ranks, 0, TEXT[75:]), after(len(TEXT)))
+
+
+@SLOW
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_16_bit_state_keeps_its_declared_types_and_nears_float32(engine, dtype):
+    """The text is too short for the indexer to drop rows, which rounding could change."""
+    narrow, _ = load_engine("mlx", source_of(NAME), dtype)
+    states = []
+    for each in (engine, narrow):
+        started(each, 0, 33)
+        feed(each, 0, TEXT[33:34])
+        states.append(each.export_checkpoint(each.checkpoint(0)))
+    wide, narrowed = states
+    for name, export in ModelFiles.find(source_of(NAME)).spec.exports.items():
+        if not export.state.per_token:
+            assert narrowed[name].itemsize == (4 if export.state.float32 else 2), name
+    for name in ("compressed4_open_group", "index4_last_group"):
+        np.testing.assert_allclose(narrowed[name], wide[name], atol=0.2)
 
 
 @SLOW
