@@ -17,10 +17,11 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class RowGroup:
-    """Neighbouring rows of one length, which a recurrence takes as one batch.
+    """Neighbouring rows of one length, which a recurrence or a window takes as one batch.
 
-    Its `updates` are like a `Segment`'s, but take a number of tokens for each row, and return
-    tensors whose first axis is the rows.
+    A forward pass is tentative, and leaves `state` as it is. Each layer with such state adds to
+    `updates` a function, from a number of tokens for each row to the layer's tensors after them,
+    whose first axis is the rows. So a draft or a dropped row needs no rewinding.
     """
 
     tokens: slice  # of the step's packed tokens
@@ -39,7 +40,7 @@ class RowGroup:
         return packed[:, self.tokens].reshape(self.rows, self.count, packed.shape[-1])
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What depends on the rows' positions alone, made by the first layer that asks for it."""
+        """What the layers share, made by the first that asks for it."""
         if key not in self._shared:
             self._shared[key] = make()
         found: T = self._shared[key]
@@ -48,22 +49,13 @@ class RowGroup:
 
 @dataclass
 class Segment:
-    """One row's part of a step.
-
-    A forward pass is tentative. It writes KV only past the sequence's end, and it leaves `state`
-    as it is. Each layer with such state adds to `updates` a function, from a number of the row's
-    tokens to the layer's tensors after them. So a draft or a dropped row needs no rewinding.
-    """
+    """One row's part of a step. It writes KV only past the sequence's end, so it can be dropped."""
 
     tokens: slice  # of the step's packed tokens
     position: int  # of its first token in the sequence
     kv: KvBuffer
     state: Tensors  # less the recurrent state, which is the group's
     group: RowGroup
-    updates: list[Callable[[int], Tensors]] = field(default_factory=list)
-    window_masks: dict[int, mx.array] = field(default_factory=dict)  # shared by the layers
-    # Each windowed layer's keys and values up to the row's end, for the layers that reuse them.
-    windows: dict[int, tuple[mx.array, mx.array]] = field(default_factory=dict)
 
     @property
     def count(self) -> int:
@@ -91,12 +83,11 @@ def states_after(
             counts[segment.row] = kept[lane]
         stack = Stack(_merged(update(counts) for update in group.updates))
         for lane, segment in members.items():
-            own = _merged(update(kept[lane]) for update in segment.updates)
             length = segment.position + kept[lane]
             if group.rows > 1 and stack.tensors:
-                states[lane] = FrozenState(own, length, stack, segment.row)
+                states[lane] = FrozenState({}, length, stack, segment.row)
             else:
-                states[lane] = FrozenState({**own, **stack.tensors}, length)
+                states[lane] = FrozenState(stack.tensors, length)
     return states
 
 
