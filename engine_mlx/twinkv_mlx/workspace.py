@@ -105,9 +105,10 @@ def _attention(spec: declared.Attention, limits: Limits, tokens: int, metal: boo
         context = spec.window + limits.chunk
         scores = spec.heads * limits.chunk
         if metal and _fuses_chunks(spec, limits):
-            # Only a draft's check may write scores. The mask is made from 32-bit distances.
-            scores = max(spec.heads * (1 + limits.draft), 2 * limits.chunk)
-        tile = context * max(scores, kv_per_token)
+            scores = 2 * limits.chunk  # for the mask, which is made of 32-bit distances
+        # The lanes that check drafts attend in one call.
+        checks = (spec.window + limits.draft) * spec.heads * (tokens - limits.chunk)
+        tile = max(context * max(scores, kv_per_token), checks)
     else:
         per_token = max(spec.heads * limits.chunk, kv_per_token)
         tile = min(limits.ctx * per_token, tiled_attention.TILE_VALUES)
