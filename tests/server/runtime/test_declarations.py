@@ -52,7 +52,7 @@ def without(**removed):
 
 def documented_models():
     """Each `model_type` in the table of models, with its cells from "Engines" on."""
-    page = (ROOT / "docs" / "serving.md").read_text()
+    page = (ROOT / "docs" / "models.md").read_text()
     table = page[page.index("| `model_type` |") :].split("\n\n")[0]
     for row in table.splitlines()[2:]:
         names, *cells = (cell.strip() for cell in row.strip("|").split("|"))
@@ -64,31 +64,38 @@ def test_the_table_of_models_has_every_family():
     assert {name for name, _ in documented_models()} == {*FAMILIES, "any other"}
 
 
+def config_of(name):
+    """A tiny model's, with heads that 8-bit KV can pack, and any MTP head that it may have."""
+    if name not in FAMILIES:
+        return {"model_type": name}
+    if name == "mistral3":
+        return {"model_type": name, "text_config": config_of("ministral3")}
+    fixture = FIXTURES / "golden" / name.removesuffix("_text").removesuffix("_unified")
+    config = json.loads((fixture / "config.json").read_text())
+    return config | {"model_type": name, "head_dim": 64, "num_nextn_predict_layers": 1}
+
+
 @pytest.mark.parametrize(("name", "cells"), list(documented_models()))
 def test_the_table_of_models_says_what_start_up_does(name, cells, tmp_path):
-    config = {}
-    if name in FAMILIES:
-        fixture = FIXTURES / "golden" / name.removesuffix("_text")
-        config = json.loads((fixture / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": name}))
-    engines, _, slide, drafts, the_rest = cells
+    (tmp_path / "config.json").write_text(json.dumps(config_of(name)))
+    engines, slide, drafts, packed_kv, parallel = cells
     backends = [backend for backend in (JAX, MLX) if accepts(backend, tmp_path)]
     assert backends == {"both": [JAX, MLX], "MLX": [MLX]}[engines]
     for backend in backends:
         spec = find_model(Settings(model=str(tmp_path)), backend).spec
         support = backend.support_for(spec)
+        assert limits_for(backend, tmp_path).archives
+        assert accepts(backend, tmp_path, context_shift="rebuild")
         assert accepts(backend, tmp_path, context_shift="slide") == (slide == "yes")
         assert accepts(backend, tmp_path, speculate="ngram") == ("`ngram`" in drafts)
         assert bool(spec.mtp_head and Kind.MTP_HEAD in support.kinds) == ("`mtp`" in drafts)
-        assert {
-            limits_for(backend, tmp_path).archives,
-            accepts(backend, tmp_path, tensor_parallel=2),
-            Feature.BATCHING in support.features,
-        } == {the_rest == "yes"}
+        assert accepts(backend, tmp_path, tensor_parallel=2) == (parallel == "yes")
+        assert (Feature.BATCHING in support.features) == (parallel == "yes")
+        assert accepts(backend, tmp_path, kv_bits=8) == (packed_kv == "yes")
 
 
 def test_the_table_of_formats_says_what_the_engines_declare():
-    page = (ROOT / "docs" / "serving.md").read_text()
+    page = (ROOT / "docs" / "models.md").read_text()
     documented = {}
     for row in page[page.index("| Format | Engines |") :].split("\n\n")[0].splitlines()[2:]:
         names, engines, _ = (cell.strip() for cell in row.strip("|").split("|"))
@@ -129,9 +136,9 @@ def test_gemma_in_a_format_for_gpus_takes_the_generic_path_only_on_mlx(tmp_path)
 
 def test_a_format_is_refused_by_name_when_only_modelopts_own_file_states_it(tmp_path):
     save_model(tmp_path, MODELS["dense"], checkpoint(MODELS["dense"], "fp8-tensor").stored)
-    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8_PB_WO"}}')
     files = find_model(Settings(model=str(tmp_path)), JAX)
-    with pytest.raises(StartupError, match="FP8 quantisation by ModelOpt is not supported"):
+    with pytest.raises(StartupError, match="FP8_PB_WO quantisation by ModelOpt is not supported"):
         files.as_stored(files.weights())
 
 
