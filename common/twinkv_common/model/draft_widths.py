@@ -6,9 +6,9 @@ from .spec import ModelSpec
 HEAD_DRAFT_TOKENS = 3
 _NGRAM_DRAFT_TOKENS = 7
 
-# JAX compiles each width, which is slow on CUDA, where padding is nearly free and Hopper's kernels
-# serve up to 8 tokens. Metal compiles none, and pays for every token.
-_WIDTHS = {"cpu": (4, 8, 16), "cuda": (8,), "metal": (2, 3, 4, 6, 8)}
+# JAX compiles each width, which is slow on CUDA, where padding is nearly free in a few rows and
+# Hopper's kernels serve up to 8 tokens. Metal compiles none, and pays for every token.
+_WIDTHS = {"cpu": (4, 8, 16), "cuda": (4, 8), "metal": (2, 3, 4, 6, 8)}
 # In all the rows of a check that is wider than the narrowest.
 MOST_CHECKED_TOKENS = {"cpu": 16, "cuda": 32, "metal": 32}
 # Metal's fused attention for decoding takes so many tokens of a row at most, and so many tokens
