@@ -1,10 +1,13 @@
 """Hopper's decode attention, in the interpreter, against NumPy."""
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from tests.support.attention import check_paged, small_spec, worst_share_of_tolerance
 from twinkv_jax.kernels.cuda import flash
-from twinkv_jax.kernels.cuda.decode_attention import decode_attention, trial
+from twinkv_jax.kernels.cuda.decode_attention import _merge_by_row, decode_attention, trial
 
 
 @pytest.mark.parametrize(
@@ -54,3 +57,11 @@ def test_its_trial_passes():
 )
 def test_a_model_that_it_cannot_serve_has_no_trial(dtype, dim):
     assert trial(small_spec(head_dim=dim), dtype, interpret=True) == []
+
+
+def test_a_row_of_nan_stays_so_and_spoils_no_other():
+    outputs = jnp.array([np.nan, 1, 3, np.nan]).reshape(4, 1, 1, 1)  # the last was never written
+    partials = flash.Partials(outputs, log_totals=jnp.zeros((4, 1, 1)))
+    owns = jnp.array([[1, 0, 0, 0], [0, 1, 1, 0]], bool)
+    merged = jax.jit(_merge_by_row)(partials, owns, jnp.array([0, 1, 1, 1]))
+    np.testing.assert_allclose(merged.outputs.ravel(), [np.nan, 2], rtol=1e-6)

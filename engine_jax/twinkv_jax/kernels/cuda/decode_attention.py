@@ -11,13 +11,14 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from twinkv_common.model.draft_widths import check_widths
 from twinkv_common.model.spec import ModelSpec
 
 from ...cache.pool import PAGE, KvPool
-from ..xla.attention import with_sinks
+from ..xla.attention import UNSEEN, with_sinks
+from ..xla.einsum import einsum
 from . import attention_trial, flash
 from .mosaic import Comparison
 
@@ -87,12 +88,35 @@ def attend_rows(
         queries, pool, table, segments, bounds, window=window, interpret=interpret
     )
 
-    block_starts = jnp.arange(blocks) * span
-    is_live = jnp.maximum(block_starts, offsets[:, None]) < jnp.minimum(
-        block_starts + span, ends[:, None]
-    )
+    def has_pages(block_numbers: Array) -> Array:
+        """For each row, whether it has any in these blocks."""
+        first = block_numbers * span
+        return jnp.maximum(first, offsets[:, None]) < jnp.minimum(first + span, ends[:, None])
+
+    if rows > 1 and count > 1:
+        return _merge_by_row(partials, has_pages(indices - jnp.arange(rows)[:, None]), row)
+    # The gather is small here, and takes fewer kernels.
     of_rows = jnp.arange(rows)[:, None] + jnp.arange(blocks)
-    return flash.merge(flash.Partials(*(part[of_rows] for part in partials)), is_live)
+    gathered = flash.Partials(*(part[of_rows] for part in partials))
+    return flash.merge(gathered, has_pages(jnp.arange(blocks)))
+
+
+def _merge_by_row(partials: flash.Partials, owns: Array, row: Array) -> flash.Partials:
+    """Combine the segments that each row `owns [rows, segments]`.
+
+    Any row may span every block, so a gather would copy the outputs once for each row. A product
+    reads them once.
+    """
+    log_totals = jnp.where(owns[:, :, None, None], partials.log_totals, UNSEEN)
+    log_total = lax.reduce(log_totals, UNSEEN, jnp.logaddexp2, (1,))
+    shares = jnp.exp2(partials.log_totals - log_total[row])
+    scaled = shares[..., None] * partials.outputs
+    # A zero weight cannot hide a NaN, which must spoil its own row and no other.
+    is_finite = jnp.isfinite(scaled)
+    outputs = einsum("rs,shqd->rhqd", owns.astype(scaled.dtype), jnp.where(is_finite, scaled, 0))
+    is_spoiled = (owns[:, :, None, None] & ~is_finite.all(-1)).any(1)
+    outputs = jnp.where(is_spoiled[..., None], jnp.nan, outputs)
+    return flash.Partials(outputs=outputs, log_totals=log_total)
 
 
 def trial(spec: ModelSpec, dtype: str, *, interpret: bool) -> list[Comparison]:
