@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from twinkv_common.engine import Row
-from twinkv_common.model.layers import CompressedAttention
+from twinkv_common.model.layers import CompressedAttention, MlpAndExperts
 from twinkv_common.model.sizing import size_for
 from twinkv_common.model.spec import ModelSpec
 from twinkv_jax.dry_run import DryEngine
@@ -36,6 +36,8 @@ def stray_exchanges(spec: ModelSpec) -> list[str]:
     for layer in spec.layers:
         if isinstance(layer.mixer, CompressedAttention) and layer.mixer.indexer:
             expected.add(("all-gather", limits.chunk * layer.mixer.indexer.top_k))
+        if isinstance(layer.feed_forward, MlpAndExperts):  # XLA joins a decode's two sums
+            expected.add(("all-reduce", 2 * spec.width))
     found = set()
     for call in engine.mesh.distinct_calls():
         for computation in hlo.parse(call.lower().compile().as_text()).computations.values():
