@@ -45,6 +45,7 @@ def cases(backends, names):
         pytest.param(backend, name, marks=() if name in _QUICK_MODELS else pytest.mark.slow)
         for backend in backends
         for name in names
+        if (backend, name) != ("hopper-steps", "deepseek_v4")  # which never takes whole steps
     ]
 
 
