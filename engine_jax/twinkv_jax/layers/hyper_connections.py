@@ -33,7 +33,9 @@ def branch(
         merged = 2 * jax.nn.sigmoid(post)[..., None] * output[..., None, :]
         for index, stream in enumerate(jnp.split(x, n, -1)):
             merged += comb[..., index, :, None] * stream[..., None, :]
-        return merged.reshape(x.shape)
+        # XLA would copy this sum into each of its users, layer upon layer, and compile for minutes.
+        barrier: Callable[[Array], Array] = lax.optimization_barrier
+        return barrier(merged.reshape(x.shape))
 
     return _weighted_sum(jax.nn.sigmoid(pre) + spec.eps, x), merge
 
