@@ -53,7 +53,7 @@ def model(config: Config, layers: Sequence[Layer], unit_offset: UnitOffset) -> M
         embedding_scale=spec.width**0.5,
         logit_cap=float(config.get("final_logit_softcapping", 0)) or None,
         # Some MLX conversions store an output matrix of their own, and their configs do not say so.
-        tied_by_files=True,
+        tied_by_files=parts.may_be_tied(config),
     )
 
 

@@ -17,8 +17,9 @@ _DEFAULTS = {"max_position_embeddings": 131_072, "rms_norm_eps": 1e-5}
 def read(config: Config) -> ModelSpec:
     if config["model_type"] == "ministral3" and not rope_dictionary(config):
         raise KeyError("rope_parameters")
+    spec = mistral.read(parts.with_defaults(config, _DEFAULTS))
     # A multimodal config may say at one level that the output matrix is tied, and at the other not.
-    return replace(mistral.read(parts.with_defaults(config, _DEFAULTS)), tied_by_files=True)
+    return replace(spec, tied_by_files=parts.may_be_tied(config))
 
 
 FAMILY = Family(

@@ -113,6 +113,11 @@ def _query_scale(config: Config) -> QueryScale | None:
     return QueryScale(beta=float(rope["llama_4_scaling_beta"]), period=period)
 
 
+def may_be_tied(config: Config) -> bool:
+    """If the config says no, files with no output matrix are incomplete."""
+    return config.get("tie_word_embeddings") is not False
+
+
 def with_qk_norms(config: Config, mixer: Attention, unit_offset: UnitOffset = "never") -> Attention:
     return replace(
         mixer,
