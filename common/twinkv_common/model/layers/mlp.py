@@ -10,6 +10,8 @@ from ..tensors import Weight, column_parallel, per_rank, row_parallel
 Activation = Literal["silu", "gelu_tanh"]
 
 _UNIT_BLOCK = 64  # the usual group of quantised weights, and what a GPU's kernels take at a time
+_SMALLEST_GROUP = 32
+_MOST_PADDED = 1.25  # times the units, if an even split would leave the smallest groups whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,4 +57,8 @@ def units_per_rank(units: int, tp_size: int, what: str) -> int:
     blocks, spare = divmod(units, _UNIT_BLOCK)
     if spare or blocks < tp_size:
         return per_rank(units, tp_size, what)
-    return math.ceil(blocks / tp_size) * _UNIT_BLOCK
+    padded = math.ceil(blocks / tp_size) * _UNIT_BLOCK
+    splits_evenly = units % (tp_size * _SMALLEST_GROUP) == 0
+    if splits_evenly and padded * tp_size > _MOST_PADDED * units:
+        return units // tp_size
+    return padded
