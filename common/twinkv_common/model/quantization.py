@@ -112,6 +112,8 @@ class Quantization:
         return packable and not any(self._skips(each, layout) for each in layout.holders(name))
 
     def _skips(self, name: str, layout: Layout) -> bool:
+        if not self.stored:
+            return matches(name, layout.unpacked)
         if self.usual.format.mlx_mode and not self.skipped:  # MLX's tools pack all that they can
             return False
         module = name.removesuffix(".weight")

@@ -7,6 +7,7 @@ layer has an input of its own, and the last layers attend over the keys and valu
 from dataclasses import replace
 
 from ..layers import Attention, Experts, InputGate, Layer, LayerEmbeddings, MlpAndExperts, Router
+from ..layout import Layout
 from ..options import ANY, UNSET, OptionError
 from ..spec import ModelSpec
 from . import gemma3, parts
@@ -42,13 +43,14 @@ _USUAL_ROPES = {
         "partial_rotary_factor": 0.25,
     },
 }
+_LAYOUT = Layout(unpacked=(r"\.router\.",))
 _PER_LAYER_KEYS = {"head_dim", "num_key_value_heads"}
 
 
 def read(config: Config) -> ModelSpec:
     config = parts.with_defaults(config, _DEFAULTS)
     layers = [_layer(config, attention) for attention in _attentions(config)]
-    spec = gemma3.model(config, layers, "never")
+    spec = replace(gemma3.model(config, layers, "never"), layout=_LAYOUT)
     if config["hidden_size_per_layer_input"]:
         return _with_layer_inputs(config, spec)
     return spec

@@ -37,6 +37,7 @@ _USUAL_ROPE = {
 _LAYOUT = Layout(
     fused=(Fused("gate_up_proj", (Run("gate_proj", 1), Run("up_proj", 1))),),
     transposed=(r"\.experts\.(gate_up|down)_proj$",),
+    unpacked=(r"\.router\.",),
 )
 
 

@@ -22,7 +22,10 @@ def _layout(config: Config) -> Layout:
     query = key = Run("in_proj_qkv", key_dim)
     qkvz = (query, key, Run("in_proj_qkv", values), Run("in_proj_z", values))
     ba = (Run("in_proj_b", heads), Run("in_proj_a", heads))
-    return Layout(fused=(Fused("in_proj_qkvz", qkvz), Fused("in_proj_ba", ba)))
+    return Layout(
+        fused=(Fused("in_proj_qkvz", qkvz), Fused("in_proj_ba", ba)),
+        unpacked=(r"\.(gate|shared_expert_gate)\.",),
+    )
 
 
 FAMILY = Family(
