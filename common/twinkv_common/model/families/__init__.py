@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from ...errors import ArchitectureError, StartupError
-from ..formats import FORMATS, Format
+from ..formats import FORMATS, FP8, Format
 from ..layers import Norm
 from ..options import OptionError, refuse_unimplemented
 from ..quantization import Quantization
@@ -113,7 +113,7 @@ def _quantization(
         raise
     if family.other_formats_are_generic and quantization:
         stored = quantization.usual.format
-        if stored not in formats:
+        if stored not in formats and stored != FP8:  # mlx-lm lacks that one too
             raise ArchitectureError(f"{stored.name} quantisation is not supported")
     return quantization
 
