@@ -82,6 +82,18 @@ def test_rope_traditional_pairs_neighbours_as_mlx_lm_does(backend, tmp_path):
 
 
 @each_backend
+def test_an_untied_model_that_lacks_its_output_matrix_is_refused(backend, tmp_path):
+    golden = FIXTURES / "golden" / "ministral3"
+    weights = {}
+    for file in golden.glob("*.safetensors"):
+        weights |= load_file(file)
+    del weights["lm_head.weight"]
+    save_file(weights, tmp_path / "model.safetensors")
+    shutil.copy(golden / "config.json", tmp_path)
+    with pytest.raises(StartupError, match="lack lm_head"):
+        load_engine(backend, tmp_path)
+
+
 @pytest.mark.parametrize("fault", ["missing", "misshapen"])
 def test_weights_that_do_not_fit_the_config_are_named(backend, fault, tmp_path):
     weights, config = load_file(HYBRID / "model.safetensors"), (HYBRID / "config.json").read_text()

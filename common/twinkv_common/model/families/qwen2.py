@@ -19,9 +19,12 @@ def read(config: Config) -> ModelSpec:
 
 
 def refuse_windows(config: Config, first_layer: int) -> None:
-    """Some configs switch the window on, and then give it no size or no layer."""
-    windowed = config.get("use_sliding_window") and config.get("sliding_window", 4096)
-    if windowed and first_layer < parts.size(config, "num_hidden_layers"):
+    """Some configs switch the window on, and give it no size, no layer or the whole context."""
+    window = config.get("use_sliding_window") and config.get("sliding_window", 4096)
+    if not window or first_layer >= parts.size(config, "num_hidden_layers"):
+        return
+    stretched = parts.attention(config).rope.stretched_positions
+    if window < max(parts.size(config, "max_position_embeddings"), stretched):
         raise OptionError("use_sliding_window", True)
 
 
