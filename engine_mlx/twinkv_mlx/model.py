@@ -137,6 +137,6 @@ def _moved_on(segments: Sequence[Segment], rows: int) -> list[Segment]:
     states = states_after(dict(enumerate(segments)), dict.fromkeys(range(rows), 1))
     group = RowGroup(slice(0, rows), rows, StackedStates(list(states.values())))
     return [
-        Segment(segments[row].tokens, state.length, segments[row].kv, state.tensors, group)
+        Segment(segments[row].tokens, state.length, segments[row].kv, group)
         for row, state in states.items()
     ]

@@ -180,7 +180,7 @@ class Stepper:
                 if lane.kv.length + count > lane.kv.capacity:
                     raise ValueError(f"lane {index} ran past its reserved capacity")
                 tokens = slice(start, start + count)
-                segments.append(Segment(tokens, lane.kv.length, lane.kv, lane.state.tensors, group))
+                segments.append(Segment(tokens, lane.kv.length, lane.kv, group))
                 start += count
         return segments
 

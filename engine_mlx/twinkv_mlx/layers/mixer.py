@@ -54,7 +54,6 @@ class Segment:
     tokens: slice  # of the step's packed tokens
     position: int  # of its first token in the sequence
     kv: KvBuffer
-    state: Tensors  # less the recurrent state, which is the group's
     group: RowGroup
 
     @property
