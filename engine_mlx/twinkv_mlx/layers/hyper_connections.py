@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 
 import mlx.core as mx
-from mlx_lm.models import deepseek_v41
 
 from twinkv_common.model import layers as declared
 
@@ -29,6 +28,10 @@ def collapse(spec: declared.HyperHead | None, weights: Weights) -> Transform:
 
 class HyperConnection:
     def __init__(self, spec: declared.HyperConnection, weights: Weights) -> None:
+        # This is private to mlx-lm, so a branch that lacks it must still run the other models.
+        from mlx_lm.models.deepseek_v41 import _sinkhorn
+
+        self._sinkhorn = _sinkhorn
         self._spec = spec
         n = spec.streams
         own = weights.under(spec.name)
@@ -42,7 +45,7 @@ class HyperConnection:
         pre, post, comb = mx.split(self._gates(wide), [n, 2 * n], axis=-1)
         comb = mx.softmax(comb.reshape(-1, n, n), axis=-1) + self._eps
         # On Metal this is one kernel for all the rounds. `mx.compile` cannot fuse their sums.
-        comb = deepseek_v41._sinkhorn(comb, iters=self._spec.rounds, eps=self._eps)
+        comb = self._sinkhorn(comb, iters=self._spec.rounds, eps=self._eps)
         streams = wide.reshape(-1, n, self._spec.width)
 
         def merge(output: mx.array) -> mx.array:
