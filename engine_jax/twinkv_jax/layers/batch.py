@@ -70,6 +70,13 @@ class Batch(NamedTuple):
         """The batch with only so many tokens of each row. A row that keeps none is padding."""
         return self._replace(counts=counts, lanes=jnp.where(counts > 0, self.lanes, NO_LANE))
 
+    def write_ring(self, rings: Array, new: Array) -> Array:
+        """Write each row's real tokens to its lane's ring, or the last ones if not all fit."""
+        window = rings.shape[1]
+        is_kept = self.is_real & (self.positions >= self.ends[:, None] - window)
+        lanes = jnp.where(is_kept, self.lanes[:, None], NO_LANE)
+        return rings.at[lanes, self.positions % window].set(new, mode="drop")
+
     def last_of(self, x: Array) -> Array:
         """From `x [B, T, width]`, the vector of each row's last real token, as `[B, 1, width]`."""
         return jnp.take_along_axis(x, jnp.maximum(self.counts - 1, 0)[:, None, None], axis=1)

@@ -15,7 +15,7 @@ from jax import Array
 from twinkv_common.model.layers import CompressedAttention, Compressor
 
 from ..cache.compressed_rows import CompressedRows
-from ..cache.pool import NO_LANE, LayerState, from_bits, to_bits
+from ..cache.pool import LayerState, from_bits, to_bits
 from ..kernels import Kernels
 from ..kernels.xla.compressed_attention import compressed_attention
 from ..kernels.xla.indexer import IndexQueries, choose_rows
@@ -81,12 +81,8 @@ def forward(
 def commit(
     spec: CompressedAttention, kernels: Kernels, state: LayerState, pending: Pending, batch: Batch
 ) -> LayerState:
-    """Advance each lane over its real tokens. The ring takes the last of them if not all fit."""
-    is_kept = batch.is_real & (batch.positions >= batch.ends[:, None] - spec.window)
-    lanes = jnp.where(is_kept, batch.lanes[:, None], NO_LANE)
-    ring = (
-        state["window"].at[lanes, batch.positions % spec.window].set(pending.vectors, mode="drop")
-    )
+    """Advance each lane over its real tokens."""
+    ring = batch.write_ring(state["window"], pending.vectors)
     return _commit_compressors(spec, state | {"window": ring}, pending, batch)
 
 

@@ -8,12 +8,11 @@ program of its own even when all tokens are kept: to read and write in one, XLA 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
 from twinkv_common.model.layers import Attention
 
-from ..cache.pool import NO_LANE, KvPool, LayerState, to_bits
+from ..cache.pool import KvPool, LayerState, to_bits
 from ..kernels import Kernels
 from ..weights.packed import Tensors
 from .attention import Heads, project, project_output, sinks_of
@@ -60,13 +59,7 @@ def _pending(state: LayerState, heads: Heads) -> Pending:
 
 
 def commit(state: LayerState, pending: Pending, batch: Batch) -> LayerState:
-    """Write each row's real tokens to its ring, or the last of them if they do not all fit."""
-    window = state["window_keys"].shape[1]
-    ends = batch.starts + batch.counts
-    is_kept = batch.is_real & (batch.positions >= ends[:, None] - window)
-    lanes = jnp.where(is_kept, batch.lanes[:, None], NO_LANE)
-    slots = batch.positions % window
     return {
-        "window_keys": state["window_keys"].at[lanes, slots].set(pending.keys, mode="drop"),
-        "window_values": state["window_values"].at[lanes, slots].set(pending.values, mode="drop"),
+        "window_keys": batch.write_ring(state["window_keys"], pending.keys),
+        "window_values": batch.write_ring(state["window_values"], pending.values),
     }
