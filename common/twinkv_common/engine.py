@@ -173,8 +173,24 @@ class BasicEngine(Protocol):
         """Free the weights and the cache, even while something still refers to this object."""
 
 
-class Engine(BasicEngine, Protocol):
-    """The optional features. Start-up turns off those that an engine does not declare."""
+class ExportingEngine(BasicEngine, Protocol):
+    """What the disk cache needs. Either engine restores an export, unless the model is generic."""
+
+    def export_kv(self, sequence: int, tokens: range) -> Arrays:
+        """A copy of these tokens of a sequence."""
+
+    def export_checkpoint(self, checkpoint: int) -> Arrays:
+        """A copy of a checkpoint."""
+
+    def restore_kv(self, lane: int, arrays: Arrays, tokens: range) -> None:
+        """Append these tokens of an export, counted from its start, to the lane's sequence."""
+
+    def restore_checkpoint(self, lane: int, arrays: Arrays) -> None:
+        """Give the lane an exported checkpoint, once its sequence ends where that was taken."""
+
+
+class Engine(ExportingEngine, Protocol):
+    """All the optional features. Start-up turns off those that an engine does not declare."""
 
     def commit(self, kept: Mapping[int, int]) -> None:
         """Keep so many of each drafted lane's tokens. It comes before the next `launch`.
@@ -191,18 +207,6 @@ class Engine(BasicEngine, Protocol):
 
     def slide(self, source: int, ranges: Sequence[range], capacity: int) -> int:
         """A new sequence of these ranges of `source`, with the keys rotated to their new places."""
-
-    def export_kv(self, sequence: int, tokens: range) -> Arrays:
-        """A copy of these tokens of a sequence, which any engine can restore."""
-
-    def export_checkpoint(self, checkpoint: int) -> Arrays:
-        """A copy of a checkpoint, which any engine can restore."""
-
-    def restore_kv(self, lane: int, arrays: Arrays, tokens: range) -> None:
-        """Append these tokens of an export, counted from its start, to the lane's sequence."""
-
-    def restore_checkpoint(self, lane: int, arrays: Arrays) -> None:
-        """Give the lane an exported checkpoint, once its sequence ends where that was taken."""
 
 
 def run_step(

@@ -11,7 +11,7 @@ from typing import cast
 
 import psutil
 
-from twinkv_common.engine import BasicEngine, Engine
+from twinkv_common.engine import Engine, ExportingEngine
 from twinkv_common.errors import StartupError
 from twinkv_common.model.sizing import Device, Limits
 from twinkv_common.model.spec import ModelSpec
@@ -124,8 +124,8 @@ def _mlx() -> Backend:
     def load(files: list[Path], spec: ModelSpec, limits: Limits) -> Engine:
         if spec.generic:
             # It has no drafts or slides, and start-up turns off whatever would call for them.
-            basic: BasicEngine = GenericEngine(files, spec, limits)
-            return cast(Engine, basic)
+            generic: ExportingEngine = GenericEngine(files, spec, limits)
+            return cast(Engine, generic)
         if limits.tp_size > 1:
             return Leader(files, spec, limits)
         return MlxEngine(files, spec, limits)
