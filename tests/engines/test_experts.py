@@ -49,9 +49,9 @@ def random_conversion(folder, module, config, group, bits, mode):
     [("gpt_oss", gpt_oss, (32, 4, "mxfp4")), ("gemma4_moe", gemma4_text, (64, 4, "affine"))],
     ids=["gpt_oss", "gemma4_moe"],
 )
-def test_two_ranks_share_three_blocks_of_packed_units(backend, name, module, packing, tmp_path):
+def test_two_ranks_share_five_blocks_of_packed_units(backend, name, module, packing, tmp_path):
     config = json.loads((FIXTURES / "golden" / name / "config.json").read_text())
-    config |= {"hidden_size": 64, "head_dim": 32, "intermediate_size": 192}
+    config |= {"hidden_size": 64, "head_dim": 32, "intermediate_size": 320}
     if name == "gpt_oss":  # mlx-lm has a fixed limit, and reads the older keys for RoPE
         del config["rope_parameters"]
         config |= {
@@ -61,7 +61,7 @@ def test_two_ranks_share_three_blocks_of_packed_units(backend, name, module, pac
         }
     else:
         del config["per_layer_config"]
-        config |= {"moe_intermediate_size": 192, "global_head_dim": 32}
+        config |= {"moe_intermediate_size": 320, "global_head_dim": 32}
     theirs = random_conversion(tmp_path, module, config, *packing)
     ours = last_logits(load_engine(backend, tmp_path, tp_size=2)[0])
     np.testing.assert_allclose(ours, theirs[[0, 2, 3]], atol=1e-3)

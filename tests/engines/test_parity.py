@@ -94,6 +94,7 @@ def test_an_untied_model_that_lacks_its_output_matrix_is_refused(backend, tmp_pa
         load_engine(backend, tmp_path)
 
 
+@each_backend
 @pytest.mark.parametrize("fault", ["missing", "misshapen"])
 def test_weights_that_do_not_fit_the_config_are_named(backend, fault, tmp_path):
     weights, config = load_file(HYBRID / "model.safetensors"), (HYBRID / "config.json").read_text()

@@ -73,7 +73,7 @@ class Layout:
     transposed: tuple[str, ...] = ()
     # Patterns in declared names, of matrices that files may hold as `[groups, outputs, inputs]`.
     grouped: tuple[str, ...] = ()
-    # Patterns in declared names, of matrices that `--quantize` and the makers' releases leave plain.
+    # Patterns in declared names, of matrices that `--quantize` and the makers leave unpacked.
     unpacked: tuple[str, ...] = ()
     head_matrix: str = "mtp.fc.weight"  # files that have this declared weight have an MTP head
     packed_head: bool = False  # whether packed releases pack that head as they do the layers

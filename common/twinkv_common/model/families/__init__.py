@@ -68,7 +68,7 @@ def read_config(config: Config, formats: Collection[Format] = FORMATS) -> ModelS
     `formats` are those that the engine reads.
     """
     try:
-        text_config = {**config, **config.get("text_config", {})}
+        text_config = {**config, **config.get("text_config", {}), "top_level": config}
         try:
             spec = _read_family(config.get("model_type"), text_config, formats)
         except ArchitectureError as error:

@@ -114,8 +114,9 @@ def _query_scale(config: Config) -> QueryScale | None:
 
 
 def may_be_tied(config: Config) -> bool:
-    """If the config says no, files with no output matrix are incomplete."""
-    return config.get("tie_word_embeddings") is not False
+    """If both levels of a config say no, files with no output matrix are incomplete."""
+    levels = (config, config["top_level"])
+    return any(level.get("tie_word_embeddings") is not False for level in levels)
 
 
 def with_qk_norms(config: Config, mixer: Attention, unit_offset: UnitOffset = "never") -> Attention:
