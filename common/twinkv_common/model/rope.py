@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .config_values import dictionary, flag, number
 from .options import ANY, UNSET, OptionError, Options, refuse_unimplemented
 
 _KINDS = ("default", "mrope", "linear", "llama3", "yarn", "proportional")
@@ -64,7 +65,7 @@ class Rope:
         refuse_unimplemented(stated, {key: _KEYS.get(key, UNSET) for key in stated})
         settings = {key: value for key, value in {**config, **stated}.items() if value is not None}
         rope = _of_kind(kind, settings, head_dim, settings.get("partial_rotary_factor", partial))
-        if config.get("rope_traditional"):
+        if flag(config, "rope_traditional"):
             rope = replace(rope, interleaved=True).keyed("rope_traditional")
         if stated.get("llama_4_scaling_beta"):
             rope = rope.keyed("llama_4_scaling_beta")
@@ -76,19 +77,17 @@ class Rope:
 
 def rope_dictionary(config: Mapping[str, Any]) -> dict[str, Any]:
     """Transformers 5 writes `rope_parameters`, and earlier versions `rope_scaling`."""
-    return {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
+    return {**dictionary(config, "rope_parameters"), **dictionary(config, "rope_scaling")}
 
 
 def _of_kind(kind: str, settings: Mapping[str, Any], head_dim: int, partial: float) -> Rope:
     dims = int(head_dim * partial)
     if not 0 <= dims <= head_dim:
         raise ValueError(f"partial_rotary_factor is {partial!r}")
-    base = float(settings.get("rope_theta", 10000.0))
-    if base <= 0:
-        raise ValueError(f"rope_theta is {base!r}")
+    base = number(settings, "rope_theta", default=10000.0)
     plain = [base ** (-n / dims) for n in range(0, dims, 2)]
     if kind == "linear":
-        return Rope(_slowed(plain, float(settings["factor"]), shares=[1.0] * len(plain)))
+        return Rope(_slowed(plain, number(settings, "factor"), shares=[1.0] * len(plain)))
     if kind == "llama3":
         return _llama3(plain, settings)
     if kind == "yarn":
@@ -100,13 +99,13 @@ def _of_kind(kind: str, settings: Mapping[str, Any], head_dim: int, partial: flo
 
 def _proportional(settings: Mapping[str, Any], base: float, dims: int, head_dim: int) -> Rope:
     """The pairs and frequencies of a whole head, of which only the first `dims / 2` rotate."""
-    factor = float(settings.get("factor", 1.0))
+    factor = number(settings, "factor", default=1.0)
     rotated = [base ** (-2 * pair / head_dim) / factor for pair in range(dims // 2)]
     return Rope((*rotated, *[0.0] * (head_dim // 2 - len(rotated))))
 
 
 def _llama3(plain: list[float], settings: Mapping[str, Any]) -> Rope:
-    factor = float(settings["factor"])
+    factor = number(settings, "factor")
     low = settings["low_freq_factor"]
     high = settings["high_freq_factor"]
     trained = _trained_positions(settings)
@@ -115,7 +114,7 @@ def _llama3(plain: list[float], settings: Mapping[str, Any]) -> Rope:
 
 
 def _yarn(plain: list[float], settings: Mapping[str, Any], base: float, dims: int) -> Rope:
-    factor = float(settings["factor"])
+    factor = number(settings, "factor")
     trained = _trained_positions(settings)
 
     def pair_with(rotations: float) -> float:
@@ -124,7 +123,7 @@ def _yarn(plain: list[float], settings: Mapping[str, Any], base: float, dims: in
 
     low = pair_with(settings.get("beta_fast") or 32)
     high = pair_with(settings.get("beta_slow") or 1)
-    if settings.get("truncate", True):
+    if flag(settings, "truncate", default=True):
         low = math.floor(low)
         high = math.ceil(high)
     shares = [_ramp(pair, max(low, 0), min(high, dims - 1)) for pair in range(len(plain))]

@@ -7,6 +7,7 @@ import json
 import pytest
 import transformers
 
+from tests.support.configs import CONFIG_DEEPSEEK_V4_FLASH
 from tests.support.models import FIXTURES
 from twinkv_common.errors import StartupError
 from twinkv_common.model.families import FAMILIES, read_config
@@ -212,3 +213,30 @@ def test_mlx_lm_gets_a_refused_option_only_if_it_reads_that_option(model_type):
 def test_a_qwen_with_a_window_in_force_is_refused(model_type):
     window = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
     assert "use_sliding_window=true" in outcome(golden_config(model_type) | window)
+
+
+@pytest.mark.parametrize("model_type", TYPES)
+def test_a_switch_in_quotes_is_never_taken_for_true(model_type):
+    config = golden_config(TYPES[model_type][0]) | {"model_type": model_type}
+    switches = [key for key, value in config.items() if isinstance(value, bool)]
+    assert "tie_word_embeddings" in switches
+    for key in switches:
+        quoted = outcome(config | {key: "false"})
+        assert quoted == outcome(config | {key: False}) or key in str(quoted), key
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "named"),
+    [
+        ("swiglu_limit", "x", "swiglu_limit"),
+        ("rms_norm_eps", -1, "rms_norm_eps"),
+        ("hc_eps", [], "hc_eps"),
+        ("rope_parameters", "yarn", "rope_parameters"),
+        ("rope_scaling", {"type": "yarn", "factor": 0}, "factor"),
+        ("rope_scaling", {"type": "yarn", "factor": 2, "truncate": "false"}, "truncate"),
+    ],
+)
+def test_a_bad_value_is_named_by_its_key(key, value, named):
+    config = CONFIG_DEEPSEEK_V4_FLASH | {key: value}
+    with pytest.raises(StartupError, match=f"bad value.*{named}"):
+        read_config(config)

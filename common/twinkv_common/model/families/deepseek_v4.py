@@ -5,6 +5,7 @@ DeepSeek's configs and files have names of their own, which transformers rewrite
 
 from dataclasses import replace
 
+from ..config_values import number
 from ..layers import (
     ClampedSwiglu,
     CompressedAttention,
@@ -172,17 +173,14 @@ def _experts(config: Config, hashed: bool) -> Experts:
     router = Router(
         scoring=config.get("scoring_func", "sqrtsoftplus"),
         renormalised=True,
-        scale=float(config["routed_scaling_factor"]),
+        scale=number(config, "routed_scaling_factor"),
         float32=True,
     )
     if hashed:
         router = replace(router, hashed_vocab=parts.size(config, "vocab_size"))
     else:
         router = replace(router, selection_bias=True)
-    limit = float(config["swiglu_limit"])
-    if limit <= 0:  # DeepSeek's code then clamps nothing, and transformers clamps all to zero
-        raise OptionError("swiglu_limit", limit)
-    activation = ClampedSwiglu(limit=limit)
+    activation = ClampedSwiglu(limit=number(config, "swiglu_limit"))
     shared = parts.mlp(config, "moe_intermediate_size")
     return Experts(
         width=shared.width,
@@ -202,7 +200,7 @@ def _connection(config: Config, name: str) -> HyperConnection:
         width=parts.size(config, "hidden_size"),
         streams=parts.size(config, "hc_mult"),
         rounds=parts.size(config, "hc_sinkhorn_iters"),
-        eps=float(config["hc_eps"]),
+        eps=number(config, "hc_eps"),
         norm_eps=parts.norm_eps(config),
     )
 
@@ -211,7 +209,7 @@ def _hyper_head(config: Config) -> HyperHead:
     return HyperHead(
         width=parts.size(config, "hidden_size"),
         streams=parts.size(config, "hc_mult"),
-        eps=float(config["hc_eps"]),
+        eps=number(config, "hc_eps"),
         norm_eps=parts.norm_eps(config),
     )
 

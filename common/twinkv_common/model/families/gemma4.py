@@ -6,6 +6,7 @@ layer has an input of its own, and the last layers attend over the keys and valu
 
 from dataclasses import replace
 
+from ..config_values import flag
 from ..layers import Attention, Experts, InputGate, Layer, LayerEmbeddings, MlpAndExperts, Router
 from ..layout import Layout
 from ..options import ANY, UNSET, OptionError
@@ -92,7 +93,7 @@ def _attention(config: Config, index: int, layer_type: str) -> Attention:
     attention = replace(attention, scale=1.0, v_norm=replace(v_norm, weighted=False))
     if layer_type == "sliding_attention":
         return replace(attention, window=parts.size(config, "sliding_window"))
-    return replace(attention, values_from_keys=bool(config.get("attention_k_eq_v")))
+    return replace(attention, values_from_keys=flag(config, "attention_k_eq_v"))
 
 
 def _head_sizes(config: Config, index: int, layer_type: str) -> Config:
@@ -106,16 +107,16 @@ def _head_sizes(config: Config, index: int, layer_type: str) -> Config:
     if layer_type == "sliding_attention":
         return {}
     own = {"head_dim": parts.size(config, "global_head_dim")}
-    if config.get("attention_k_eq_v") and "num_global_key_value_heads" in config:
+    if flag(config, "attention_k_eq_v") and "num_global_key_value_heads" in config:
         own["num_key_value_heads"] = parts.size(config, "num_global_key_value_heads")
     return own
 
 
 def _layer(config: Config, attention: Attention) -> Layer:
-    if config.get("use_double_wide_mlp") and attention.kv_layer is not None:
+    if flag(config, "use_double_wide_mlp") and attention.kv_layer is not None:
         config = {**config, "intermediate_size": 2 * parts.size(config, "intermediate_size")}
     layer = replace(gemma3.layer(config, attention, "never"), scaled=True)
-    if config.get("enable_moe_block"):
+    if flag(config, "enable_moe_block"):
         return _with_experts(config, layer)
     return layer
 

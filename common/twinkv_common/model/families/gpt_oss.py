@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ..config_values import number
 from ..layers import ClampedSwiglu, Experts, Router
 from ..layout import Fused, Layout, Run
 from ..rope import rope_dictionary
@@ -58,7 +59,7 @@ def read(config: Config) -> ModelSpec:
 
 def _experts(config: Config) -> Experts:
     activation = ClampedSwiglu(
-        limit=float(config["swiglu_limit"]), alpha=float(config["swiglu_alpha"]), up_offset=1.0
+        limit=number(config, "swiglu_limit"), alpha=number(config, "swiglu_alpha"), up_offset=1.0
     )
     return Experts(
         width=parts.size(config, "hidden_size"),

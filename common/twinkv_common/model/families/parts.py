@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..config_values import dictionary, flag, number
 from ..layers import (
     Attention,
     CompressedAttention,
@@ -65,14 +66,14 @@ def require_full_attention(config: Config) -> None:
 
 def nested_rope(config: Config, label: str) -> Config:
     """One of the RoPE dictionaries of a model that has several, or nothing if it states none."""
-    nested = dict(config.get("rope_parameters") or {})
+    nested = dictionary(config, "rope_parameters")
     if nested and label not in nested:
         raise OptionError(f"rope_parameters without {label}", nested)
     return nested.get(label) or {}
 
 
 def norm_eps(config: Config) -> float:
-    return float(config.get("rms_norm_eps", 1e-6))
+    return number(config, "rms_norm_eps", default=1e-6)
 
 
 def norm(
@@ -91,7 +92,7 @@ def attention(config: Config, rotated_share: float = 1.0) -> Attention:
     heads = size(config, "num_attention_heads")
     width = size(config, "hidden_size")
     head_dim = size(config, "head_dim", default=width // heads)
-    bias = bool(config.get("attention_bias"))
+    bias = flag(config, "attention_bias")
     return Attention(
         width=width,
         heads=heads,
@@ -116,7 +117,7 @@ def _query_scale(config: Config) -> QueryScale | None:
 def may_be_tied(config: Config) -> bool:
     """If both levels of a config say no, files with no output matrix are incomplete."""
     levels = (config, config["top_level"])
-    return any(level.get("tie_word_embeddings") is not False for level in levels)
+    return any(flag(level, "tie_word_embeddings", default=True) for level in levels)
 
 
 def with_qk_norms(config: Config, mixer: Attention, unit_offset: UnitOffset = "never") -> Attention:
@@ -131,7 +132,7 @@ def mlp(config: Config, units_key: str = "intermediate_size") -> Mlp:
     return Mlp(
         units=size(config, units_key),
         width=size(config, "hidden_size"),
-        bias=bool(config.get("mlp_bias")),
+        bias=flag(config, "mlp_bias"),
     )
 
 
@@ -148,7 +149,7 @@ def experts(config: Config, renormalised_by_default: bool) -> Experts:
         active=active_experts(config, among=count_key),
         units=size(config, "moe_intermediate_size"),
         width=size(config, "hidden_size"),
-        router=Router(renormalised=bool(config.get("norm_topk_prob", renormalised_by_default))),
+        router=Router(renormalised=flag(config, "norm_topk_prob", renormalised_by_default)),
     )
 
 
@@ -185,5 +186,5 @@ def model(config: Config, layers: Sequence[Layer], unit_offset: UnitOffset = "ne
         max_positions=max_positions,
         layers=tuple(layers),
         norm=norm(config, "norm", unit_offset),
-        tied=bool(config.get("tie_word_embeddings")),
+        tied=flag(config, "tie_word_embeddings"),
     )

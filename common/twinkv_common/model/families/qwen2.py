@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ..config_values import flag
 from ..options import ANY, OptionError
 from ..spec import ModelSpec
 from . import parts
@@ -20,7 +21,7 @@ def read(config: Config) -> ModelSpec:
 
 def refuse_windows(config: Config, first_layer: int) -> None:
     """Some configs switch the window on, and give it no size, no layer or the whole context."""
-    window = config.get("use_sliding_window") and config.get("sliding_window", 4096)
+    window = flag(config, "use_sliding_window") and config.get("sliding_window", 4096)
     if not window or first_layer >= parts.size(config, "num_hidden_layers"):
         return
     stretched = parts.attention(config).rope.stretched_positions
