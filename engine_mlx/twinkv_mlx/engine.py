@@ -14,7 +14,7 @@ from twinkv_common.model.spec import ModelSpec
 from .cache.state import FrozenState
 from .cache.store import KvStore
 from .cache.transfer import Transfer
-from .device import clear_pool, enqueue, limit_memory, return_memory
+from .device import clear_pool, enqueue, leave_thread, limit_memory, return_memory
 from .model import Model
 from .parallel import Group
 from .sampling import Sampler
@@ -60,6 +60,7 @@ class MlxEngine:
     def close(self) -> None:
         vars(self).clear()
         return_memory()
+        leave_thread()
 
     # Sequences and checkpoints
 

@@ -15,7 +15,7 @@ from twinkv_common.engine import Arrays, CacheFullError, Masks, Row, Sample, Sam
 from twinkv_common.model.sizing import CAPACITY_STEP, Limits, round_up
 from twinkv_common.model.spec import ModelSpec
 
-from ..device import clear_pool, limit_memory, return_memory
+from ..device import clear_pool, leave_thread, limit_memory, return_memory
 from ..sampling import Sampler
 from ..step import Step, build_kernels
 from . import transfer
@@ -77,6 +77,7 @@ class GenericEngine:
         self._model = None
         self.reset()
         return_memory()
+        leave_thread()
 
     def open(self, source: int | None, length: int, capacity: int) -> int:
         self._check_budget(self._bytes_for(capacity))
