@@ -1,5 +1,7 @@
 """Has mlx-lm build a model, in the type and the packing that were asked for."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +21,19 @@ def without_weights(config: dict[str, Any]) -> tuple[type, type]:
     return unloaded, arguments_class
 
 
+@contextmanager
+def refusing_failure(verb: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each architecture checks its config in its own way, or not at all.
+        cause = " ".join(str(error).split())[:200]
+        raise StartupError(f"mlx-lm cannot {verb} this model ({cause})") from error
+
+
 def load(folder: Path, dtype: mx.Dtype, **options: Any) -> tuple[Any, dict[str, Any]]:
     """The model, with weights that have not been read yet, and its config."""
-    try:
+    with refusing_failure("load"):
         model, config = load_model(folder, lazy=True, **options)
-    except Exception as error:  # Each architecture checks its config in its own way.
-        cause = " ".join(str(error).split())[:200]
-        raise StartupError(f"mlx-lm cannot load this model ({cause})") from error
     may_narrow = getattr(model, "cast_predicate", lambda name: True)
 
     def cast(name: str, weight: mx.array) -> mx.array:

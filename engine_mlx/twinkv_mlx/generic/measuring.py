@@ -19,7 +19,7 @@ from twinkv_common.model.spec import ModelSpec, Size
 from twinkv_common.model.support import Feature
 
 from .caches import arrays_in, leaves, nbytes
-from .loading import load, without_weights
+from .loading import load, refusing_failure, without_weights
 from .transfer import LAYOUT_VERSION, is_plain_data
 
 _TRIAL_TOKENS = 32
@@ -69,9 +69,10 @@ def measure(folder: Path, spec: ModelSpec) -> ModelSpec:
 def _trial(model: Any) -> _Trial:
     cache = make_prompt_cache(model)
     tokens = mx.zeros((1, _TRIAL_TOKENS), mx.int32)
-    model(tokens, cache=cache)
-    first_sizes = [nbytes(leaf) for leaf in leaves(cache)]
-    logits = model(tokens, cache=cache)
+    with refusing_failure("run"):
+        model(tokens, cache=cache)
+        first_sizes = [nbytes(leaf) for leaf in leaves(cache)]
+        logits = model(tokens, cache=cache)
     found = []
     for leaf, first_size in zip(leaves(cache), first_sizes, strict=True):
         if type(leaf) is KVCache and not _has_one_slot_a_token(leaf):

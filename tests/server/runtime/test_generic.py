@@ -11,6 +11,7 @@ import pytest
 from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache
 from mlx_lm.utils import load_model
 
+from tests.support.configs import CONFIG_GPT_OSS_20B
 from tests.support.engine_checks import converted
 from tests.support.generic_cases import slow_unless
 from tests.support.generic_models import GENERIC_MODELS
@@ -254,3 +255,11 @@ def test_a_recurrent_state_is_sized_at_its_real_bytes(dtype, tmp_path):
         declared = server.service.model.spec.checkpoint_bytes(server.service.limits.itemsize)
         assert {saved.nbytes for saved in server.engine._checkpoints.values()} == {declared}
         assert mx.set_cache_limit(POOL_BYTES) == POOL_BYTES  # it returns the limit before
+
+
+def test_a_config_that_mlx_lm_loads_and_cannot_run_is_refused_in_one_line(tmp_path):
+    config = CONFIG_GPT_OSS_20B | {"num_hidden_layers": 2, "quantization_config": None}
+    config["rope_scaling"] = {"rope_type": "dynamic", "factor": 2.0}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(StartupError, match=r"rope_type.*mlx-lm cannot run this model"):
+        find_model(Settings(model=str(tmp_path)), select_backend("mlx", tmp_path))
