@@ -259,9 +259,12 @@ def _check_fit(
     if spare >= max(cache_bytes, 1):
         return
     fixes = []
-    if not spec.bits:
+    unpacked = spec
+    if spec.quantization and not spec.quantization.stored:
+        unpacked = replace(spec, quantization=None)
+    if not unpacked.bits:
         for bits in (8, 4):
-            packed = spec.quantized(bits)
+            packed = unpacked.quantized(bits)
             if fits(packed):
                 size = show_bytes(packed.weight_bytes(_ITEMSIZE[dtype]))
                 fixes.append(f"--quantize {bits} ({size} of weights)")
@@ -277,6 +280,8 @@ def _check_fit(
         fixes.append("fewer --replicas, which share this machine's memory")
     fixes.append("a smaller model")
     needs = f"the model needs {show_bytes(fixed)}"
+    if sharding.tp_size > 1:
+        needs = f"on each of {sharding.tp_size} ranks, {needs}"
     if cache_bytes:
         needs += f" and the cache {show_bytes(cache_bytes)}"
     raise StartupError(

@@ -6,6 +6,7 @@ from tests.support import configs
 from twinkv_common.errors import StartupError
 from twinkv_common.model.families import read_config
 from twinkv_common.model.sharding import Sharding
+from twinkv_common.model.sizing import Device, size_for
 from twinkv_mlx.support import SUPPORT
 
 
@@ -45,3 +46,9 @@ def test_a_window_that_holds_the_whole_context_is_no_window():
     assert not read_config(config | {"sliding_window": 4096}).generic
     with pytest.raises(StartupError, match="use_sliding_window"):
         read_config(config | {"sliding_window": 4095})
+
+
+def test_a_refusal_offers_fewer_bits_and_says_that_its_sizes_are_a_ranks():
+    spec = read_config(configs.CONFIG_GEMMA4_26B).quantized(8)
+    with pytest.raises(StartupError, match=r"on each of 2 ranks, .* use --quantize 4"):
+        size_for(spec, Device("cuda", "", 10 << 30), lanes=4, tp_size=2)
