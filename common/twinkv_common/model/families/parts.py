@@ -116,7 +116,7 @@ def _query_scale(config: Config) -> QueryScale | None:
 
 def may_be_tied(config: Config) -> bool:
     """If both levels of a config say no, files with no output matrix are incomplete."""
-    levels = (config, config["top_level"])
+    levels = (config, config.get("top_level", config))
     return any(flag(level, "tie_word_embeddings", default=True) for level in levels)
 
 
