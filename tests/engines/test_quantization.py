@@ -45,12 +45,19 @@ def test_real_weights_that_mlx_lm_quantised(backend, tmp_path):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_weights_that_their_config_misdescribes_are_refused(backend, tmp_path):
+@pytest.mark.parametrize(
+    ("key", "cause"),
+    [
+        ("intermediate_size", r"gate_proj.weight has shape \(128, 12\), .* implies \(192, 12\)"),
+        ("hidden_size", r"embed_tokens.weight .* no MLX format gives the 128 inputs"),
+    ],
+)
+def test_weights_that_their_config_misdescribes_are_refused(backend, key, cause, tmp_path):
     converted(HYBRID, tmp_path, 6)
     config = json.loads((tmp_path / "config.json").read_text())
-    config["text_config"]["intermediate_size"] += 64
+    config["text_config"][key] += 64
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(StartupError, match=r"down_proj.weight .* no MLX format gives the 192"):
+    with pytest.raises(StartupError, match=cause):
         load_engine(backend, tmp_path)
 
 
