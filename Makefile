@@ -11,6 +11,8 @@ H100_VENV := .venv-h100$(if $(JAX),-$(JAX))
 serve: .venv/serve.stamp
 	$(BIN)/twinkv serve $(ARGS)
 
+# Compiling tiny models is much of this run, and optimised machine code would not repay its time.
+test: export XLA_FLAGS += --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true
 test: lint
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
@@ -59,7 +61,7 @@ $(BIN)/python $(H100_VENV)/bin/python:
 # Only trl's chat templates are read, so it comes without torch and the rest.
 .venv/dev.stamp: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet 'pip>=25.1'
-	$(BIN)/pip install --quiet --editable '.[all$(addprefix $(comma),$(CUDA))]' --group dev
+	$(BIN)/pip install --quiet --no-compile --editable '.[all$(addprefix $(comma),$(CUDA))]' --group dev
 	$(BIN)/pip install --quiet --no-deps trl==1.20.0
 	touch $@
 

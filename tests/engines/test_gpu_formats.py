@@ -105,7 +105,7 @@ def test_the_weights_stay_packed_and_are_exactly_those_of_the_spec(
         assert "mtp.layers.0.mlp.switch_mlp.down_proj.weight" in packed
 
 
-_QUICK = [("dense", "gptq"), ("experts", "fp8-block")]
+_QUICK = [("dense", "gptq")]
 
 
 @pytest.mark.parametrize(

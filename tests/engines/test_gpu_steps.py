@@ -118,7 +118,9 @@ def speculate(engine, steps):
     return history
 
 
-@pytest.mark.parametrize("backend", GPU_STEPS)
+@pytest.mark.parametrize(
+    "backend", ["hopper-steps", pytest.param("ampere-steps", marks=pytest.mark.slow)]
+)
 def test_the_next_drafts_come_with_a_draft_check(backend, monkeypatch):
     expected = speculate(with_head("jax"), steps=8)
     assert len({len(tokens) for _, lanes in expected for tokens in lanes}) > 1
@@ -161,6 +163,7 @@ def test_the_head_refuses_to_draft_without_room():
         engine.launch([Row(0, [5, FROM_HEAD], True, drafted=1)])
 
 
+@pytest.mark.slow
 def test_a_draft_is_not_written_past_the_pages_of_its_sequence():
     engine = with_head("hopper-steps")
     neighbours = [begin(engine, 1, text(20, 1), capacity=64)]

@@ -89,7 +89,7 @@ def test_a_chunk_longer_than_the_window_sees_only_the_window(count):
             np.testing.assert_allclose(ours[row, t], expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("qwen3_5", marks=pytest.mark.slow)])
 def test_plain_xla_matches_transformers(name, monkeypatch):
     monkeypatch.setenv("TWINKV_KERNELS", "xla")
     assert worst_error(load_engine("jax", source_of(name))[0], name) < 1e-3

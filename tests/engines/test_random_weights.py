@@ -47,6 +47,7 @@ def test_64_layers_give_finite_logits_that_follow_the_prompt_and_do_not_echo_it(
     assert np.abs(plain - other_start).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_two_ranks_run_the_same_model_as_one():
     spec = replace(spec_of(), mtp=True)
     alone = logits_of(spec, [PROMPT], "float32")

@@ -35,14 +35,20 @@ GPU_STEPS = {
 CONTRACT_MODELS = ["qwen3", "qwen3_5", "gemma3", "deepseek_v4", "gemma4_shared_kv"]
 # These keep the same kinds of state, and compute them in other ways.
 MORE_CONTRACT_MODELS = ["gpt_oss", "gemma4_moe", "qwen3_next", "ministral3"]
-_QUICK_MODELS = {"qwen3", "qwen3_5", "gemma3"}
+_QUICK_MODELS = {
+    "mlx": {"qwen3", "qwen3_5", "gemma3", "deepseek_v4"},
+    "jax": {"qwen3", "qwen3_5", "gemma3"},
+    "hopper-steps": {"qwen3_5"},
+}
 RAW = Sampling(temperature=0, keep_logits=True)
 
 
 def cases(backends, names):
     """Parameters for `backend` and `name`. Each model costs a compilation, so most are slow."""
     return [
-        pytest.param(backend, name, marks=() if name in _QUICK_MODELS else pytest.mark.slow)
+        pytest.param(
+            backend, name, marks=() if name in _QUICK_MODELS[backend] else pytest.mark.slow
+        )
         for backend in backends
         for name in names
         if (backend, name) != ("hopper-steps", "deepseek_v4")  # which never takes whole steps

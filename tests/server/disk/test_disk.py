@@ -56,7 +56,7 @@ def test_after_a_kill_the_next_turn_is_warm_on_either_engine(cache, name, backen
         shutil.copytree(cache / "as killed", cache / "states")
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["mlx", pytest.param("jax", marks=pytest.mark.slow)])
 def test_an_amended_context_is_amended_again_after_a_restart(cache, backend):
     def head(day):
         return system(f"You are a careful agent.\nToday is day {day}.")
