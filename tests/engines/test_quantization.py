@@ -5,6 +5,7 @@ import json
 import mlx.core as mx
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tests.support.engine_checks import converted, last_logits
 from tests.support.models import BACKENDS, HYBRID, load_engine, source_of
@@ -45,19 +46,22 @@ def test_real_weights_that_mlx_lm_quantised(backend, tmp_path):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(
-    ("key", "cause"),
-    [
-        ("intermediate_size", r"gate_proj.weight has shape \(128, 12\), .* implies \(192, 12\)"),
-        ("hidden_size", r"embed_tokens.weight .* no MLX format gives the 128 inputs"),
-    ],
-)
-def test_weights_that_their_config_misdescribes_are_refused(backend, key, cause, tmp_path):
+def test_weights_that_their_config_misdescribes_are_refused(backend, tmp_path):
     converted(HYBRID, tmp_path, 6)
     config = json.loads((tmp_path / "config.json").read_text())
-    config["text_config"][key] += 64
+    config["text_config"]["intermediate_size"] += 64
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(StartupError, match=cause):
+    with pytest.raises(StartupError, match=r"gate_proj.weight has shape .* implies \(192, 12\)"):
+        load_engine(backend, tmp_path)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_rows_of_a_length_that_no_format_gives_are_refused(backend, tmp_path):
+    converted(HYBRID, tmp_path, 6)
+    weights = load_file(tmp_path / "model.safetensors")
+    name = "language_model.model.layers.0.mlp.down_proj.weight"
+    save_file(weights | {name: weights[name][:, 1:].copy()}, tmp_path / "model.safetensors")
+    with pytest.raises(StartupError, match=r"down_proj.weight .* no MLX format gives the 128"):
         load_engine(backend, tmp_path)
 
 
