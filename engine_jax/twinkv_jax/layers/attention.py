@@ -11,7 +11,7 @@ from jax import Array
 from twinkv_common.model.layers import Attention, Layer
 
 from ..cache import kv
-from ..cache.pool import PAGE, KvPool, LayerState
+from ..cache.pool import KvPool, LayerState
 from ..kernels import Kernels
 from ..mesh import program
 from ..weights.packed import Tensors
@@ -125,9 +125,7 @@ def _own_kv(spec: Attention, weights: Tensors, batch: Batch, products: Tensors) 
 
 
 def _append(stored: kv.Stored, new: Array, batch: Batch) -> Any:
-    pages = jnp.take_along_axis(batch.table, batch.positions // PAGE, axis=1, mode="clip")
-    pages = jnp.where(batch.is_real, pages, kv.page_count(stored))
-    return kv.write_tokens(stored, (pages, batch.positions % PAGE), kv.encode(new, like=stored))
+    return kv.write_tokens(stored, batch.slots(kv.page_count(stored)), kv.encode(new, like=stored))
 
 
 @program(donate="states")

@@ -13,7 +13,7 @@ from jax import Array
 from twinkv_common.model.rope import Rope
 
 from ..cache.pages import Allocation
-from ..cache.pool import NO_LANE, read_lanes
+from ..cache.pool import NO_LANE, PAGE, read_lanes
 from .rope import Rotation
 
 CHAINED = -1  # stands for the token that the row's lane sampled last
@@ -69,6 +69,11 @@ class Batch(NamedTuple):
     def keeping(self, counts: Array) -> "Batch":
         """The batch with only so many tokens of each row. A row that keeps none is padding."""
         return self._replace(counts=counts, lanes=jnp.where(counts > 0, self.lanes, NO_LANE))
+
+    def slots(self, page_count: int) -> tuple[Array, Array]:
+        """Each token's page and offset. Padding is past the last page, so its write is dropped."""
+        pages = jnp.take_along_axis(self.table, self.positions // PAGE, axis=1, mode="clip")
+        return jnp.where(self.is_real, pages, page_count), self.positions % PAGE
 
     def write_ring(self, rings: Array, new: Array) -> Array:
         """Write each row's real tokens to its lane's ring, or the last ones if not all fit."""

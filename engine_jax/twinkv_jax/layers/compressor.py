@@ -10,7 +10,7 @@ from twinkv_common.model.layers import Compressor
 from twinkv_common.model.rope import Rope
 
 from ..cache.compressed_rows import CompressedRows, slices_of
-from ..cache.pool import PAGE, LayerState, read_lanes, to_bits, write_lanes
+from ..cache.pool import LayerState, read_lanes, to_bits, write_lanes
 from ..kernels import Kernels
 from ..kernels.xla.attention import UNSEEN
 from ..weights.packed import Tensors
@@ -70,9 +70,7 @@ def write_slices(spec: Compressor, state: LayerState, pending: Pending, batch: B
     slices = slices_of(pending.rows, spec.rate, spec.slice_dim)
     offsets = batch.starts[:, None] % spec.rate + jnp.arange(batch.tokens.shape[1])
     own = jnp.take_along_axis(slices, offsets[..., None], axis=1, mode="clip")
-    pages = jnp.take_along_axis(batch.table, batch.positions // PAGE, axis=1, mode="clip")
-    pages = jnp.where(batch.is_real, pages, len(pool))
-    return state | {name: pool.at[pages, batch.positions % PAGE].set(own, mode="drop")}
+    return state | {name: pool.at[batch.slots(len(pool))].set(own, mode="drop")}
 
 
 def rows_of(spec: Compressor, state: LayerState, pending: Pending, batch: Batch) -> CompressedRows:
