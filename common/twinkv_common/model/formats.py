@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 WHOLE_ROW = -1  # the size of a group, as GPTQ writes it, when each output has one scale
+SMALLEST_GROUP = 32  # into which an engine may cut a stored group
 FP8_BLOCK = 128  # the side of the square of weights that share a scale in the files
 # nvfp4 experts may each have a `global_scale`, which is what this, the largest weight, stands for.
 LARGEST_NVFP4 = 6 * 448

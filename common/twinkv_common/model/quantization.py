@@ -5,7 +5,17 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from .formats import AFFINE, FP8, FP8_AS_MXFP8, FP8_ROWS, MXFP4, MXFP8, WHOLE_ROW, Format
+from .formats import (
+    AFFINE,
+    FP8,
+    FP8_AS_MXFP8,
+    FP8_ROWS,
+    MXFP4,
+    MXFP8,
+    SMALLEST_GROUP,
+    WHOLE_ROW,
+    Format,
+)
 from .layout import Layout, matches
 from .tensors import Weight
 
@@ -13,7 +23,6 @@ from .tensors import Weight
 _SELDOM_PACKED = re.compile(
     r"embed_tokens\w*|lm_head|.*\.(gate|router|router\.proj|shared_expert_gate|in_proj_[ab])"
 )
-_SMALLEST_GROUP = 32
 _STACK = ".switch_mlp."
 
 
@@ -61,9 +70,9 @@ class Packing:
         """
         if self.group == WHOLE_ROW:
             return inputs
-        if self.format.mlx_mode or self.group < _SMALLEST_GROUP:
+        if self.format.mlx_mode or self.group < SMALLEST_GROUP:
             return self.group
-        return max(math.gcd(inputs, self.group), _SMALLEST_GROUP)
+        return max(math.gcd(inputs, self.group), SMALLEST_GROUP)
 
     def fits(self, inputs: int) -> bool:
         """As in mlx-lm, a row must hold whole groups. It must also fill whole words."""

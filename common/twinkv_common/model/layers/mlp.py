@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from ..formats import SMALLEST_GROUP
 from ..support import Kind
 from ..tensors import Weight, column_parallel, per_rank, row_parallel
 
 Activation = Literal["silu", "gelu_tanh"]
 
 _UNIT_BLOCK = 64  # the usual group of quantised weights, and what a GPU's kernels take at a time
-_SMALLEST_GROUP = 32
 _MOST_PADDED = 1.25  # times the units, if an even split would leave the smallest groups whole
 
 
@@ -58,7 +58,7 @@ def units_per_rank(units: int, tp_size: int, what: str) -> int:
     if spare or blocks < tp_size:
         return per_rank(units, tp_size, what)
     padded = math.ceil(blocks / tp_size) * _UNIT_BLOCK
-    splits_evenly = units % (tp_size * _SMALLEST_GROUP) == 0
+    splits_evenly = units % (tp_size * SMALLEST_GROUP) == 0
     if splits_evenly and padded * tp_size > _MOST_PADDED * units:
         return units // tp_size
     return padded
