@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tests.support import configs
+from twinkv_common.model.config_values import Config
 from twinkv_common.model.families import read_config
-from twinkv_common.model.families.parts import Config
 from twinkv_common.model.formats import AWQ, FP8, FP8_BLOCK
 from twinkv_common.model.quantization import Packing, Quantization
 from twinkv_common.model.spec import ModelSpec

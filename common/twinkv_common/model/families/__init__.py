@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from ...errors import ArchitectureError, StartupError
+from ..config_values import Config
 from ..formats import FORMATS, FP8, Format
 from ..layers import Norm
 from ..options import OptionError, refuse_unimplemented
@@ -24,7 +25,6 @@ from . import (
     qwen3_next,
 )
 from .family import USUAL_OPTIONS, Family
-from .parts import Config
 
 FAMILIES = {  # by `model_type`
     "llama": llama.FAMILY,

@@ -5,7 +5,7 @@ DeepSeek's configs and files have names of their own, which transformers rewrite
 
 from dataclasses import replace
 
-from ..config_values import number
+from ..config_values import Config, number
 from ..layers import (
     ClampedSwiglu,
     CompressedAttention,
@@ -23,7 +23,6 @@ from ..rope import Rope, rope_dictionary
 from ..spec import ModelSpec
 from . import parts
 from .family import Family
-from .parts import Config
 
 _OPTIONS: Options = {
     "num_key_value_heads": (1,),

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
+from ..config_values import Config
 from ..options import UNSET, Options
 from ..spec import ModelSpec
-from .parts import Config
 
 # The options that change what a model computes, with the values that every family implements.
 USUAL_OPTIONS: Options = {

@@ -7,13 +7,13 @@ converter leaves them as they are.
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..config_values import Config
 from ..layers import Attention, Layer, Mlp
 from ..options import ANY
 from ..spec import ModelSpec
 from ..tensors import UnitOffset
 from . import parts
 from .family import Family
-from .parts import Config
 
 # The published multimodal configs omit every value that equals transformers' default.
 _DEFAULTS = {

@@ -6,14 +6,13 @@ layer has an input of its own, and the last layers attend over the keys and valu
 
 from dataclasses import replace
 
-from ..config_values import flag
+from ..config_values import Config, flag
 from ..layers import Attention, Experts, InputGate, Layer, LayerEmbeddings, MlpAndExperts, Router
 from ..layout import Layout
 from ..options import ANY, UNSET, OptionError
 from ..spec import ModelSpec
 from . import gemma3, parts
 from .family import Family
-from .parts import Config
 
 _DEFAULTS = {
     "vocab_size": 262_144,

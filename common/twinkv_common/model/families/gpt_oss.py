@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from ..config_values import number
+from ..config_values import Config, number
 from ..layers import ClampedSwiglu, Experts, Router
 from ..layout import Fused, Layout, Run
 from ..rope import rope_dictionary
 from ..spec import ModelSpec
 from . import parts
 from .family import Family
-from .parts import Config
 
 _DEFAULTS = {
     "vocab_size": 201_088,

@@ -1,9 +1,9 @@
 """Llama, and the many models that use its config, such as SmolLM2."""
 
+from ..config_values import Config
 from ..spec import ModelSpec
 from . import parts
 from .family import Family
-from .parts import Config
 
 
 def read(config: Config) -> ModelSpec:

@@ -5,11 +5,11 @@ The type `mistral3` puts a vision tower beside such a model, or beside a plain M
 
 from dataclasses import replace
 
+from ..config_values import Config
 from ..rope import rope_dictionary
 from ..spec import ModelSpec
 from . import mistral, parts
 from .family import Family
-from .parts import Config
 
 _DEFAULTS = {"max_position_embeddings": 131_072, "rms_norm_eps": 1e-5}
 

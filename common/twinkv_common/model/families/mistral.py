@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from ..config_values import Config
 from ..spec import ModelSpec
 from . import llama, parts
-from .parts import Config
 
 
 def read(config: Config) -> ModelSpec:

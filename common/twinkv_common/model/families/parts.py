@@ -1,10 +1,9 @@
 """The parts that families share, read from the keys that most configs use."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
 
-from ..config_values import dictionary, flag, number
+from ..config_values import Config, dictionary, flag, number
 from ..layers import (
     Attention,
     CompressedAttention,
@@ -21,8 +20,6 @@ from ..options import OptionError
 from ..rope import Rope, rope_dictionary
 from ..spec import ModelSpec
 from ..tensors import UnitOffset
-
-Config = Mapping[str, Any]
 
 
 def size(config: Config, key: str, default: int | None = None) -> int:

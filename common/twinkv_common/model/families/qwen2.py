@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-from ..config_values import flag
+from ..config_values import Config, flag
 from ..options import ANY, OptionError
 from ..spec import ModelSpec
 from . import parts
 from .family import Family
-from .parts import Config
 
 
 def read(config: Config) -> ModelSpec:

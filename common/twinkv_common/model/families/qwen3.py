@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..config_values import Config
 from ..layers import FeedForward
 from ..spec import ModelSpec
 from . import parts, qwen2
 from .family import Family
-from .parts import Config
 
 
 def read(config: Config) -> ModelSpec:

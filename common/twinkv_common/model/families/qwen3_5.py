@@ -7,12 +7,12 @@ the head. Others keep it, and `head_norms.py` finds what they did to its norms.
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..config_values import Config
 from ..layers import FeedForward, GatedDelta, Layer, MtpHead
 from ..spec import ModelSpec
 from ..tensors import UnitOffset
 from . import parts
 from .family import Family
-from .parts import Config
 
 
 def read(config: Config) -> ModelSpec:

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from ..config_values import Config
 from ..layout import Fused, Layout, Run
 from ..spec import ModelSpec
 from . import parts, qwen3_5
 from .family import Family
-from .parts import Config
 
 
 def read(config: Config) -> ModelSpec:
